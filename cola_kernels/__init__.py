@@ -1,0 +1,1 @@
+"""Fused kernels that train recurrent and spiking networks online."""

@@ -1,0 +1,5 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  cola::bind_runtime(module);
+}

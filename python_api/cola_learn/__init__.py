@@ -1,0 +1,1 @@
+"""Tasks, data sets, estimators and the command, on top of cola_kernels."""

@@ -1,0 +1,62 @@
+"""Builds the C++ extension. All other packaging is in pyproject.toml."""
+
+import os
+import platform
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pybind11.setup_helpers import Pybind11Extension
+from setuptools import setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+# Narrowest first. Of an inline function that several objects share, the linker keeps the first copy, so in this
+# order no object can end up calling code for a wider instruction set than its own.
+INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() in ("x86_64", "AMD64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
+KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
+
+
+def sources(pattern: str) -> list[str]:
+    return sorted(str(path) for path in Path("csrc").glob(pattern))
+
+
+class BuildPerInstructionSet(build_ext):
+    """Compiles csrc/bindings once and csrc/kernels once for each instruction set."""
+
+    def openmp_flags(self) -> list[str]:
+        """Without OpenMP the kernels run on one thread."""
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.cpp")
+            probe.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"], target_lang="c++")
+            except (CompileError, LinkError):
+                return []
+        return ["-fopenmp"]
+
+    def build_extension(self, ext: Pybind11Extension) -> None:
+        openmp = self.openmp_flags()
+        jobs = [(source, "bindings", ["-O2"]) for source in ext.sources]
+        for isa, flags in INSTRUCTION_SETS.items():
+            jobs += [(source, isa, [f"-DCOLA_ISA={isa}", *KERNEL_FLAGS, *flags]) for source in sources("kernels/*.cpp")]
+
+        def compile_one(job: tuple[str, str, list[str]]) -> str:
+            source, folder, flags = job
+            flags = [*ext.extra_compile_args, *openmp, *flags]
+            folder = os.path.join(self.build_temp, folder)
+            return self.compiler.compile([source], folder, include_dirs=ext.include_dirs, extra_postargs=flags)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, jobs))
+        self.compiler.link_shared_object(
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=[*ext.extra_link_args, *openmp], target_lang="c++"
+        )
+
+
+extension = Pybind11Extension("cola_kernels._C", sources("bindings/*.cpp"), include_dirs=["csrc"], cxx_std=17)
+setup(ext_modules=[extension], cmdclass={"build_ext": BuildPerInstructionSet})
