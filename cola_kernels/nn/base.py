@@ -1,0 +1,110 @@
+"""What the layers that learn online have in common: their settings, their precision and their result."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from cola_kernels.reference import Settings
+
+
+class Result(NamedTuple):
+    """What `learn` returns."""
+
+    outputs: Tensor | None  # each made before its step's update; None with return_outputs=False
+    loss: Tensor
+    state: Tensor
+
+    def check(self) -> None:
+        """After a CUDA graph's replay, raises what an eager call would have raised."""
+
+
+class CapturedResult(Result):
+    """The result of a call whose fault codes are still on the device."""
+
+    raise_faults: Callable[[], None]
+
+    def check(self) -> None:
+        self.raise_faults()
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def check_size(name: str, value: Any, most: int = 2**30) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}, expected an integer")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} is {value}, expected 1 to {most}")
+    return int(value)
+
+
+def check_setting(name: str, value: float, max_slope: float = 1.0) -> float:
+    """mu_max stays below 1 / max_slope, so that 1 - mu * slope cannot reach 0."""
+    bound = {"readout_decay": 1, "rho_alpha": 1, "rho_mu": 1, "mu_max": 1 / max_slope}.get(name, math.inf)
+    if not 0 <= value < bound:
+        raise ValueError(f"{name} is {value}, expected at least 0 and less than {bound:g}")
+    return float(value)
+
+
+def master_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    """Weights and statistics are never narrower than fp32, where one step's small update would be rounded away."""
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:
+        raise TypeError(f"dtype is {dtype}, expected a floating-point type")
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def keep_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Wraps the conversion behind .to() and .half() so that it stops at fp32."""
+
+    def wrapped(tensor: Tensor) -> Tensor:
+        converted = convert(tensor)
+        if not tensor.is_floating_point() or converted.dtype == master_dtype(converted.dtype):
+            return converted
+        return tensor.to(converted.device, torch.float32)
+
+    return wrapped
+
+
+class _Setting:
+    """One field of `settings` as an attribute, checked when it is set."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: "OnlineModule", owner: type | None = None) -> float:
+        return self if layer is None else getattr(layer.settings, self.name)
+
+    def __set__(self, layer: "OnlineModule", value: float) -> None:
+        layer.settings = layer.settings._replace(**{self.name: check_setting(self.name, value, layer.max_slope)})
+
+
+class OnlineModule(torch.nn.Module):
+    """A layer that updates its own weights. Its settings are attributes and may be changed between calls."""
+
+    max_slope = 1.0
+
+    lr = _Setting()
+    weight_decay = _Setting()
+    readout_lr_ratio = _Setting()
+    readout_decay = _Setting()
+    rho_alpha = _Setting()
+    rho_mu = _Setting()
+    alpha_max = _Setting()
+    mu_max = _Setting()
+
+    def __init__(self, defaults: Settings, **given: float | None) -> None:
+        super().__init__()
+        self.settings = defaults
+        for name, value in given.items():
+            if value is not None:
+                setattr(self, name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(keep_precision(fn), recurse)

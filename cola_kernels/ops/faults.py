@@ -1,0 +1,80 @@
+"""Turns a back end's fault codes into errors that name the cause."""
+
+import torch
+from torch import Tensor
+
+from cola_kernels.job import BAD_INPUT, DIVERGED, LIMIT, Batch, Design, Faults
+from cola_kernels.reference.losses import NO_CLASS
+
+
+def raise_faults(faults: Faults, design: Design, batch: Batch, batch_first: bool) -> None:
+    codes = faults if isinstance(faults, list) else faults.tolist()
+    if not any(codes):
+        return
+    if BAD_INPUT in codes:
+        check_values(batch, design, batch_first)
+        raise ValueError("the call held a value out of range, which has since been overwritten; nothing was changed")
+    if DIVERGED in codes:
+        raise diverged([index for index, code in enumerate(codes) if code == DIVERGED] if len(codes) > 1 else [])
+    raise RuntimeError(
+        "the GPU kernel's programs gave up waiting for each other, as can happen when other work shares the GPU; "
+        "the weights are as they were before the call"
+    )
+
+
+def diverged(members: list[int]) -> FloatingPointError:
+    where = f" in members {members} of the ensemble" if members else ""
+    return FloatingPointError(
+        f"learning diverged{where}: lower lr, or scale the inputs and targets to about 1. "
+        "The weights are as they were before the call"
+    )
+
+
+def check_values(batch: Batch, design: Design, batch_first: bool) -> None:
+    """Raises a ValueError that names the first value which no back end accepts. Padding may hold anything."""
+    steps, _ = batch.size(design.tokens)
+    in_range = f"a finite value within +-{LIMIT:g}"
+
+    def refuse(name: str, values: Tensor, good: Tensor, expected: str, time_axis: int | None = None) -> None:
+        """`time_axis` counts from the end. The rows' axis follows it."""
+        if time_axis is not None and batch.lengths is not None:
+            padding = torch.arange(steps, device=good.device)[:, None] >= batch.lengths[..., None, :]
+            good = good | padding.reshape(padding.shape + (1,) * (-2 - time_axis))
+        if good.all():
+            return
+        position = [int(i) for i in torch.unravel_index(good.flatten().byte().argmin(), good.shape)]
+        position = position[good.dim() - values.dim() :]
+        value = values[tuple(position)].item()
+        if time_axis is not None and batch_first:
+            position[time_axis], position[time_axis + 1] = position[time_axis + 1], position[time_axis]
+        raise ValueError(f"{name}{position} is {value}, expected {expected}; nothing was changed")
+
+    def within(values: Tensor, low: float, high: float) -> Tensor:
+        values = values if values.is_floating_point() else values.double()
+        return (values >= low) & (values <= high)
+
+    if batch.lengths is not None:
+        refuse("lengths", batch.lengths, within(batch.lengths, 0, steps), f"0 to T = {steps}")
+    if design.tokens:
+        last = design.input_size - 1
+        refuse("inputs", batch.inputs, within(batch.inputs, 0, last), f"a token id from 0 to {last}", -2)
+    else:
+        refuse("inputs", batch.inputs, within(batch.inputs, -LIMIT, LIMIT), in_range, -3)
+    if batch.targets is not None:
+        if design.loss == "mse":
+            good = within(batch.targets, -LIMIT, LIMIT) | batch.targets.isnan()
+            expected, axis = f"{in_range}, or NaN for no target", -3
+        else:
+            last = design.output_size - 1
+            good = within(batch.targets, 0, last) | within(batch.targets, NO_CLASS, NO_CLASS)
+            expected, axis = f"a class id from 0 to {last}, or {NO_CLASS} for no target", -2
+        if batch.per_sequence and batch.lengths is not None:
+            empty = batch.lengths == 0
+            good = good | (empty[..., None] if design.loss == "mse" else empty)
+        refuse("targets", batch.targets, good, expected, None if batch.per_sequence else axis)
+    if batch.step_weights is not None:
+        refuse("step_weights", batch.step_weights, within(batch.step_weights, 0, LIMIT), f"0 to {LIMIT:g}", -2)
+    if batch.schedule is not None:
+        refuse("lr", batch.schedule, batch.schedule.isfinite() & (batch.schedule >= 0), "a finite value of at least 0")
+    if batch.state is not None:
+        refuse("state", batch.state, batch.state.isfinite(), "a finite value")
