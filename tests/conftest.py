@@ -1,0 +1,49 @@
+import hypothesis
+import pytest
+import torch
+
+from cola_kernels.ops import online
+from tests.support import Backend
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+KERNELS = [Backend("cpp")]
+
+
+@pytest.fixture(params=KERNELS, ids=lambda backend: backend.name)
+def kernel(request):
+    """Each fused back end."""
+    return request.param
+
+
+@pytest.fixture(params=[Backend("reference"), *KERNELS], ids=lambda backend: backend.name)
+def backend(request):
+    """Each back end, the reference included."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _poison_fresh_results(monkeypatch):
+    """So that an element which a back end forgets to write cannot pass by luck."""
+    allocate = online.allocate
+
+    def poisoned(*arguments):
+        results = allocate(*arguments)
+        for tensor in results:
+            if tensor is not None:
+                tensor.fill_(torch.nan)
+        return results
+
+    monkeypatch.setattr(online, "allocate", poisoned)
