@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.job import Batch, Design, Model, Results
+from cola_kernels.ops.backends import is_eager
 from cola_kernels.ops.online import Request, allocate, execute
 from cola_kernels.reference import Settings
 
@@ -86,9 +87,8 @@ infer.register_fake(_fake)
 
 
 def run(design: Design, models: list[Model], batch: Batch, request: Request) -> tuple[Results, Tensor | None]:
-    """As `execute`. An eager call skips the dispatcher, which costs several times as much as a small step."""
-    plain = type(batch.inputs) is Tensor and not batch.inputs.is_meta
-    if plain and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
+    """As `execute`, through the operators unless the call is eager."""
+    if is_eager(batch.inputs):
         return execute(design, models, batch, request)
     learning = batch.targets is not None
     *tensors, faults = (learn if learning else infer)(*flatten(design, models, batch, request))
