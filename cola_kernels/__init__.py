@@ -2,13 +2,19 @@
 
 from cola_kernels import ops, reference
 from cola_kernels.checkpoint import load, save
+from cola_kernels.criticality import init_critical_, lyapunov_exponent
+from cola_kernels.diagnostics import Diagnosis, diagnose
 from cola_kernels.nn.ensemble import Ensemble
 from cola_kernels.nn.online_rnn import OnlineRNN
 
 __all__ = [
+    "Diagnosis",
     "Ensemble",
     "OnlineRNN",
+    "diagnose",
+    "init_critical_",
     "load",
+    "lyapunov_exponent",
     "ops",
     "reference",
     "save",
