@@ -1,0 +1,3 @@
+from cola_learn.cli import app
+
+app(prog_name="cola-kernels")

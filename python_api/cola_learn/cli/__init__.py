@@ -1,0 +1,20 @@
+"""The cola-kernels command."""
+
+import typer
+
+from cola_learn.cli.info import info
+from cola_learn.cli.train import train_command
+from cola_learn.tasks import TASKS
+
+train = typer.Typer(help="Train a network on a task, and score it.", no_args_is_help=True)
+for task in TASKS.values():
+    train.command(task.name, help=task.help)(train_command(task))
+
+app = typer.Typer(
+    help="Train recurrent and spiking networks online.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(train, name="train")
+app.command()(info)

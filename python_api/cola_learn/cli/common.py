@@ -1,0 +1,74 @@
+"""What the subcommands share: options, the progress bar, results and errors.
+
+Results go to standard output and all else to standard error, so `--json` can be piped.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import rich.console
+import rich.progress
+import torch
+import typer
+
+Data = Annotated[
+    Path | None, typer.Option(help="The data's folder, archive or file. Without it, a public set is downloaded.")
+]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of the first weights and of the data's order.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Save = Annotated[Path | None, typer.Option(help="Write the trained model to this file.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 and so on.")]
+Backend = Annotated[str, typer.Option(help="auto, cpp, triton or reference.")]
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turns the errors that a user can put right into one line and exit status 1. Also works as a decorator."""
+    try:
+        yield
+    except (ValueError, OSError, FloatingPointError, ModuleNotFoundError, MemoryError) as error:
+        typer.echo(f"error: {error or 'out of memory'}", err=True)
+        raise typer.Exit(1) from None
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use --device {device}: {str(error).splitlines()[0]}") from None
+
+
+def check_writable(*paths: Path | None) -> None:
+    """So that a mistake in a path shows before the training, not after it."""
+    for path in filter(None, paths):
+        if path.is_dir():
+            raise IsADirectoryError(f"cannot write {path}: it is a folder, expected a file name")
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+        if not os.access(path.parent, os.W_OK):
+            raise PermissionError(f"cannot write {path}: the folder {path.parent} is read-only")
+
+
+@contextmanager
+def progress_bar(title: str, visible: bool = True) -> Iterator[Callable[[float, str], None]]:
+    """Gives a function that takes the share done, from 0 to 1, and a few words to show beside it."""
+    columns = rich.progress.Progress.get_default_columns()
+    note = rich.progress.TextColumn("{task.fields[note]}", markup=False)
+    console = rich.console.Console(stderr=True)
+    with rich.progress.Progress(*columns, note, console=console, refresh_per_second=4, disable=not visible) as bar:
+        row = bar.add_task(title, total=1, note="")
+        yield lambda done, words: bar.update(row, completed=done, note=words)
+
+
+def report(result: dict[str, Any], as_json: bool, *lines: str) -> None:
+    typer.echo(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def score_line(split: str, metric: str, score: float) -> str:
+    if metric == "accuracy":
+        return f"{split} accuracy: {score:.2%}"
+    return f"{split} loss: {score:.4f} nats" if metric == "nats" else f"{split} MSE: {score:.3g}"

@@ -1,0 +1,96 @@
+"""cola-kernels train TASK"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from typer import Option
+
+import cola_kernels as ck
+from cola_kernels.ops.backends import pick_backend
+from cola_learn import training
+from cola_learn.cli import common
+from cola_learn.tasks import Recipe, Source, Task
+
+
+class Run(NamedTuple):
+    """The options that are not part of the recipe."""
+
+    data: Path | None = None
+    validate: bool = False
+    save: Path | None = None
+    device: str = "cpu"
+    backend: str = "auto"
+
+
+def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
+    """Loads, trains, saves and scores. Returns what `--json` prints."""
+    common.check_device(run.device)
+    common.check_writable(run.save)
+    plan = recipe.plan()
+    problem = task.load(Source(run.data, recipe, {}))
+    data, held_out = (part.to(run.device) for part in problem.parts(run.validate))
+    net = task.new_net(problem, recipe, run.backend, run.device)
+    notes = {"task": task.name, "recipe": asdict(recipe), "data": problem.notes}
+
+    with common.progress_bar(task.name) as show:
+        for progress in training.train(net, data, plan):
+            show(progress.done, f"epoch {progress.done * plan.epochs:.1f}, loss {progress.loss:.4f}")
+    if run.save:
+        ck.save(net, run.save, notes=notes)
+    return {
+        "task": task.name,
+        "split": "validation" if run.validate else "test",
+        "metric": held_out.metric,
+        "score": held_out.score(net),
+        "steps": progress.steps,
+        "seconds": progress.seconds,
+        "steps_per_second": progress.steps / progress.seconds,
+        "backend": pick_backend(run.backend, torch.device(run.device)),
+        "device": run.device,
+        **asdict(recipe),
+        **{name: getattr(net, name, None) for name in ("lr", "gain", "mu_max", "readout_lr_ratio")},
+    }
+
+
+def train_command(task: Task) -> Callable[..., None]:
+    """A command whose defaults are the task's."""
+    usual = task.recipe
+
+    def command(
+        data: common.Data = None,
+        hidden_size: Annotated[int, Option("--hidden-size", "--hidden", min=1, max=2**14)] = usual.hidden_size,
+        num_layers: Annotated[int, Option("--num-layers", "--layers", min=1)] = usual.num_layers,
+        cell: Annotated[str, Option(help="tanh, rlif or radlif.")] = usual.cell,
+        epochs: Annotated[float, Option(help="Passes over the data; may be a fraction.")] = usual.epochs,
+        batch_size: Annotated[int, Option(min=1, max=2**16)] = usual.batch_size,
+        lr: Annotated[float | None, Option(help="The first learning rate; it falls linearly to 0.")] = None,
+        gain: Annotated[float | None, Option(help="The scale of the first recurrent weights.")] = usual.gain,
+        mu_max: Annotated[float | None, Option(help="The cap on the loop gain; 0 is one-step BPTT.")] = usual.mu_max,
+        readout_lr_ratio: Annotated[float | None, Option(help="The readout's rate over lr.")] = usual.readout_lr_ratio,
+        update: Annotated[str, Option(help="normalized, or the paper's plain sgd.")] = usual.update,
+        seed: common.Seed = usual.seed,
+        validate: Annotated[bool, Option("--validate", help="Score on validation data, not the test set.")] = False,
+        save: common.Save = None,
+        device: common.Device = "cpu",
+        backend: common.Backend = "auto",
+        as_json: common.Json = False,
+    ) -> None:
+        if lr is None and (cell, update) == (usual.cell, usual.update):  # the task's rate suits no other
+            lr = usual.lr
+        recipe = Recipe(
+            hidden_size, num_layers, cell, epochs, batch_size, lr, gain, mu_max, readout_lr_ratio, update, seed
+        )
+        with common.plain_errors():
+            result = run_task(task, recipe, Run(data, validate, save, device, backend))
+        common.report(
+            result,
+            as_json,
+            common.score_line(result["split"], result["metric"], result["score"]),
+            f"{result['steps']:,} steps in {result['seconds']:.2f} s: "
+            f"{result['steps_per_second']:,.0f} steps per second ({result['backend']} on {device})",
+        )
+
+    return command
