@@ -68,3 +68,47 @@ class Scans(Protocol):
         An unscored row's s and slope may hold anything, and its delta is 0. A unit whose new statistics are not all
         finite keeps its old ones.
         """
+
+
+class Layer(NamedTuple):
+    """One layer's call. Its tensors are read-only, and all but the weights may have any strides."""
+
+    inputs: Tensor  # [T, B, D], or packed [N, D]
+    batch_sizes: Tensor | None  # int64 [T] on the CPU, exactly when the inputs are packed
+    h_0: Tensor | None  # [directions, B, H]; None stands for zeros, and never goes with packed inputs
+    weights: list[Tensor]  # for each direction W_xh, W_hh and, if the layer has them, its two biases
+    directions: int
+    relu: bool
+
+    def rows(self) -> int:
+        return (self.inputs if self.h_0 is None else self.h_0).shape[1]
+
+    def weights_of(self, direction: int) -> list[Tensor]:
+        count = len(self.weights) // self.directions
+        return self.weights[direction * count : (direction + 1) * count]
+
+
+class Cola(NamedTuple):
+    stats: Tensor  # [directions, GAIN, H]
+    settings: Settings
+    track: bool  # move the statistics, unless a delta or a new statistic is not finite
+
+
+class Grads(NamedTuple):
+    """Fresh contiguous tensors, or None where not wanted."""
+
+    inputs: Tensor | None
+    h_0: Tensor | None
+    weights: list[Tensor] | None  # for each direction, the gradient of W_xh, of W_hh and of either bias
+
+
+class Passes(Protocol):
+    """A layer's whole passes, products included. `ops.rnn_products` makes them out of any `Scans`."""
+
+    def forward(self, layer: Layer, outputs: Tensor, h_n: Tensor) -> None:
+        """Fills `outputs`, [T, B, directions * H] or [N, directions * H], and `h_n`."""
+
+    def backward(
+        self, layer: Layer, outputs: Tensor, g: Tensor | None, g_n: Tensor | None, cola: Cola | None, grads: Grads
+    ) -> None:
+        """Fills `grads`, exactly if `cola` is None. `g` and `g_n`, of any strides, belong to the outputs and to h_n."""

@@ -72,16 +72,16 @@ def keep_precision(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Te
     return wrapped
 
 
-class _Setting:
-    """One field of `settings` as an attribute, checked when it is set."""
+class Setting:
+    """One field of `settings` as an attribute, checked when it is set. The layer also has `max_slope`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, layer: "OnlineModule", owner: type | None = None) -> float:
-        return self if layer is None else getattr(layer.settings, self.name)
+    def __get__(self, layer: Any, owner: type | None = None) -> float:
+        return self if layer is None else getattr(layer.settings, self.name)  # type: ignore[return-value]
 
-    def __set__(self, layer: "OnlineModule", value: float) -> None:
+    def __set__(self, layer: Any, value: float) -> None:
         layer.settings = layer.settings._replace(**{self.name: check_setting(self.name, value, layer.max_slope)})
 
 
@@ -90,14 +90,14 @@ class OnlineModule(torch.nn.Module):
 
     max_slope = 1.0
 
-    lr = _Setting()
-    weight_decay = _Setting()
-    readout_lr_ratio = _Setting()
-    readout_decay = _Setting()
-    rho_alpha = _Setting()
-    rho_mu = _Setting()
-    alpha_max = _Setting()
-    mu_max = _Setting()
+    lr = Setting()
+    weight_decay = Setting()
+    readout_lr_ratio = Setting()
+    readout_decay = Setting()
+    rho_alpha = Setting()
+    rho_mu = Setting()
+    alpha_max = Setting()
+    mu_max = Setting()
 
     def __init__(self, defaults: Settings, **given: float | None) -> None:
         super().__init__()

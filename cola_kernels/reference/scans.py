@@ -38,7 +38,8 @@ def cola_scan(steps: list[slice], g: np.ndarray, slope: np.ndarray, gain: LoopGa
     prev = np.zeros((4, max(step.stop - step.start for step in steps), g.shape[1]))
     for step in steps:
         n = step.stop - step.start
-        prev[:, :n] = signal(slope[step] * g[step], slope[step], gain, prev[:, :n], g[step].any(axis=1), settings)
+        scored = np.count_nonzero(g[step], axis=1) > 0
+        prev[:, :n] = signal(slope[step] * g[step], slope[step], gain, prev[:, :n], scored, settings)
         delta[step] = prev[1, :n]
     return delta
 
