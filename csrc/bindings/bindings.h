@@ -18,5 +18,6 @@ Array view(py::handle tensor);
 Runtime runtime(int threads);
 
 void bind_runtime(py::module_& module);
+void bind_online(py::module_& module);
 
 }  // namespace cola

@@ -2,4 +2,5 @@
 
 PYBIND11_MODULE(_C, module) {
   cola::bind_runtime(module);
+  cola::bind_online(module);
 }

@@ -13,13 +13,20 @@ enum class Type { f32, f64, u8, i8, i16, i32, i64 };  // bool is u8
 template <class Call>
 inline auto visit(Type type, Call call) {
   switch (type) {
-    case Type::f32: return call(float());
-    case Type::f64: return call(double());
-    case Type::u8: return call(std::uint8_t());
-    case Type::i8: return call(std::int8_t());
-    case Type::i16: return call(std::int16_t());
-    case Type::i32: return call(std::int32_t());
-    default: return call(std::int64_t());
+    case Type::f32:
+      return call(float());
+    case Type::f64:
+      return call(double());
+    case Type::u8:
+      return call(std::uint8_t());
+    case Type::i8:
+      return call(std::int8_t());
+    case Type::i16:
+      return call(std::int16_t());
+    case Type::i32:
+      return call(std::int32_t());
+    default:
+      return call(std::int64_t());
   }
 }
 

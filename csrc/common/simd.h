@@ -122,9 +122,15 @@ COLA_INLINE V vabs(V x) {
 template <class V>
 COLA_INLINE V vsqrt(V x) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(x[0]) == 4) return _mm512_sqrt_ps(x); else return _mm512_sqrt_pd(x);
+  if constexpr (sizeof(x[0]) == 4)
+    return _mm512_maskz_sqrt_ps(-1, x);
+  else
+    return _mm512_maskz_sqrt_pd(-1, x);
 #elif defined(__AVX2__)
-  if constexpr (sizeof(x[0]) == 4) return _mm256_sqrt_ps(x); else return _mm256_sqrt_pd(x);
+  if constexpr (sizeof(x[0]) == 4)
+    return _mm256_sqrt_ps(x);
+  else
+    return _mm256_sqrt_pd(x);
 #else
   unroll<kLanes<ElementOf<V>>>([&](auto i) COLA_LAMBDA { x[i()] = __builtin_sqrt(x[i()]); });
   return x;
@@ -174,9 +180,15 @@ COLA_INLINE ElementOf<V> max_lanes(V x) {
 template <class V>
 COLA_INLINE unsigned nonzero_lanes(V x) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(x[0]) == 4) return _mm512_cmpneq_ps_mask(x, V{}); else return _mm512_cmpneq_pd_mask(x, V{});
+  if constexpr (sizeof(x[0]) == 4)
+    return _mm512_cmpneq_ps_mask(x, V{});
+  else
+    return _mm512_cmpneq_pd_mask(x, V{});
 #elif defined(__AVX2__)
-  if constexpr (sizeof(x[0]) == 4) return _mm256_movemask_ps((V)(x != 0)); else return _mm256_movemask_pd((V)(x != 0));
+  if constexpr (sizeof(x[0]) == 4)
+    return _mm256_movemask_ps((V)(x != 0));
+  else
+    return _mm256_movemask_pd((V)(x != 0));
 #else
   unsigned bits = 0;
   unroll<kLanes<ElementOf<V>>>([&](auto i) COLA_LAMBDA { bits |= unsigned(x[i()] != 0) << i(); });

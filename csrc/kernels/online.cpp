@@ -1,0 +1,124 @@
+// Shares a call of the online layer out among threads: the units of one model, or the models of an ensemble.
+#include "online/loop.h"
+
+namespace cola::COLA_ISA {
+namespace {
+
+// In vector multiply-adds: what a thread must get per step to outweigh the barrier, and per call to be worth waking.
+constexpr double kLeastPerStep = 9000, kLeastPerCall = 60000;
+
+// With few rows, the time goes to reading the weights, as if there were more rows.
+template <class Real>
+double work_per_step(const Job& job) {
+  const Design& d = job.design;
+  const double fan_in = (2 * d.L - 1) * d.H + (d.tokens ? 0 : d.D), per_row = 2 * fan_in + 3 * d.K + 60 * d.L;
+  const double work = std::max<Index>(job.batch.B, 2) * per_row * ceil_div(d.H, kLanes<Real>);
+  return work * (job.batch.targets ? 1 : 0.5) * (d.spiking() ? 0.5 : 1);
+}
+
+int threads_for(double shares, Index most, const Runtime& runtime) {
+  return std::clamp<double>(runtime.always_split ? most : std::min<double>(shares, most), 1, runtime.threads);
+}
+
+template <class Real>
+Fault run_model(const Job& job, Index m, const Model& target, Watch& watch, bool watches, int size) {
+  const Batch batch = job.batch[m];
+  const Results results = job.results[m];
+  Workspace space;
+  Barrier barrier(size);
+  Worker<Real>* workers = space.take<Worker<Real>>(size);
+  const Crew<Real> crew{job.design, job.models[m], target, batch, results, watch, watches, size, barrier, workers};
+  for (int rank = 0; rank < size; ++rank) new (workers + rank) Worker<Real>(space, crew, rank);
+  for (int rank = 0; rank < size; ++rank) workers[rank].introduce();
+
+  Fault fault = kOk;
+  int granted = size;
+  run_team(size, [&](int rank, int actual) {
+    const Fault verdict = actual == size ? workers[rank].run() : kOk;
+    if (rank == 0) fault = verdict, granted = actual;
+  });
+  return granted == size ? fault : run_model<Real>(job, m, target, watch, watches, granted);
+}
+
+// Where an ensemble's members leave what they learnt until all have succeeded.
+template <class Real>
+class Staging {
+ public:
+  explicit Staging(const Job& job) : models_(job.models) {
+    if (!job.batch.targets) return;
+    const Design& d = job.design;
+    for (Model& model : models_) {
+      void** weights = space_.take<void*>(d.L + 1);
+      for (Index i = 0; i <= d.L; ++i) weights[i] = stand_in(model.weights[i], d.weight_rows(i) * d.weight_columns(i));
+      model.weights = weights;
+      model.stats = stand_in(model.stats, d.L * kStatRows * d.H);
+      model.norms = stand_in(model.norms, kNormPre + d.L);
+    }
+  }
+
+  const Model& operator[](Index m) const { return models_[m]; }
+
+  void commit(int threads) const {
+    run_team(threads, [&](int rank, int size) {
+      const Share share(copies_.size(), rank, size);
+      for (Index i = share.first; i < share.end(); ++i) std::copy_n(copies_[i].from, copies_[i].count, copies_[i].to);
+    });
+  }
+
+ private:
+  struct Copy {
+    Real *from, *to;
+    Index count;
+  };
+
+  void* stand_in(void* array, Index count) {
+    copies_.push_back({space_.take<Real>(count), static_cast<Real*>(array), count});
+    return copies_.back().from;
+  }
+
+  Workspace space_;
+  std::vector<Model> models_;
+  std::vector<Copy> copies_;
+};
+
+template <class Real>
+void run_ensemble(const Job& job, int threads, int per_model, Watch& watch, Fault* faults) {
+  const Index M = job.models.size();
+  const Staging<Real> staging(job);
+  std::atomic<Index> next{0}, finished{0};
+  std::atomic<bool> out_of_memory{false};
+  const auto work = [&](int rank, int) {
+    for (Index m; (m = next++) < M; ++finished) {
+      try {
+        if (!watch.stopped()) faults[m] = run_model<Real>(job, m, staging[m], watch, rank == 0, per_model);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+    }
+    if (rank == 0) wait_until([&] { return watch.poll(1e4), finished == M; });
+  };
+  run_team(threads, work);
+  if (out_of_memory) throw std::bad_alloc();
+  if (!watch.stopped() && std::count(faults, faults + M, kOk) == M) staging.commit(threads);
+}
+
+template <class Real>
+void run(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults) {
+  const Index M = job.models.size();
+  const double step = work_per_step<Real>(job), call = step * (job.batch.T + 2);
+  const int per_model =
+      threads_for(std::min(step / kLeastPerStep, call / kLeastPerCall), ceil_div(job.design.H, kLanes<Real>), runtime);
+  if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], watch, true, per_model));
+  const int across = threads_for(M * call / kLeastPerCall, M, runtime);
+  across >= per_model ? run_ensemble<Real>(job, across, 1, watch, faults)
+                      : run_ensemble<Real>(job, 1, per_model, watch, faults);
+}
+
+}  // namespace
+}  // namespace cola::COLA_ISA
+
+template <>
+void cola::run_online<cola::kIsa>(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults) {
+  using namespace COLA_ISA;
+  job.type == Type::f32 ? run<float>(job, runtime, watch, faults) : run<double>(job, runtime, watch, faults);
+}
