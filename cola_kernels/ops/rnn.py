@@ -44,8 +44,10 @@ def _allocate_grads(layer: Layer, wanted: Sequence[bool]) -> Grads:
     )
 
 
-def _listed(grads: Grads) -> list[Tensor]:
-    return [grad for grad in (grads.inputs, grads.h_0, *(grads.weights or ())) if grad is not None]
+def _returned(grads: Grads, like: Tensor) -> tuple[Tensor, ...]:
+    """An operator that mutates can return neither None nor a list, so it has eight results, empty where unwanted."""
+    tensors = [grads.inputs, grads.h_0, *(grads.weights or ())]
+    return tuple(like.new_empty(0) if grad is None else grad for grad in tensors + [None] * (8 - len(tensors)))
 
 
 def _check_batch_sizes(sizes: Tensor, N: int, B: int) -> None:
@@ -76,14 +78,14 @@ def _backward(
     g: Tensor | None,
     g_n: Tensor | None,
     wanted: Sequence[bool],
-) -> list[Tensor]:
+) -> Grads:
     grads = _allocate_grads(layer, wanted)
     if not outputs.numel():
-        for grad in _listed(grads):
+        for grad in _returned(grads, outputs):
             grad.zero_()
         if grads.h_0 is not None and g_n is not None:
             grads.h_0.copy_(g_n)
-        return _listed(grads)
+        return grads
 
     cola = None
     if rule.stats is not None:
@@ -93,7 +95,7 @@ def _backward(
         _check_stats(stats, (layer.directions, len(GAIN), layer.weights[1].shape[0]), outputs)
         cola = Cola(stats, Settings(*rule.settings), rule.track)
     _passes(backend, outputs.device).backward(layer, outputs, g, g_n, cola, grads)
-    return _listed(grads)
+    return grads
 
 
 def _check_stats(stats: Tensor, shape: tuple[int, ...], like: Tensor) -> None:
@@ -117,16 +119,22 @@ def rnn_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "cola_kernels::rnn_backward",
     mutates_args=("stats", "unchecked"),
-    schema=f"({_LAYER}, {_RULE}, Tensor outputs, Tensor? g, Tensor? g_n, bool[] wanted) -> Tensor[]",
+    schema=f"({_LAYER}, {_RULE}, Tensor outputs, Tensor? g, Tensor? g_n, bool[] wanted) -> (Tensor{', Tensor' * 7})",
 )
-def rnn_backward(*arguments: Any) -> list[Tensor]:
-    """The gradients that are `wanted`, of the inputs, h_0 and the weights, in the order of `Grads`."""
+def rnn_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    """`wanted` has a flag for each field of `Grads`."""
     backend, *rule = arguments[_FIELDS:-4]
-    return _backward(Layer(*arguments[:_FIELDS]), backend, Rule(*rule), *arguments[-4:])
+    return _returned(_backward(Layer(*arguments[:_FIELDS]), backend, Rule(*rule), *arguments[-4:]), arguments[0])
 
 
-rnn_forward.register_fake(lambda *arguments: _allocate(Layer(*arguments[:_FIELDS])))
-rnn_backward.register_fake(lambda *arguments: _listed(_allocate_grads(Layer(*arguments[:_FIELDS]), arguments[-1])))
+@rnn_forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _allocate(Layer(*arguments[:_FIELDS]))
+
+
+@rnn_backward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return _returned(_allocate_grads(Layer(*arguments[:_FIELDS]), arguments[-1]), arguments[0])
 
 
 def _detached(layer: Layer) -> Layer:
@@ -172,14 +180,17 @@ class _Differentiable(torch.autograd.Function):
         if is_eager(outputs):
             grads = _backward(layer, backend, rule, outputs, g, g_n, wanted)
         else:
-            grads = rnn_backward(*_detached(layer), backend, *rule, outputs.detach(), g, g_n, wanted)
+            flat = rnn_backward(*_detached(layer), backend, *rule, outputs.detach(), g, g_n, wanted)
+            grads = Grads(*(part if want else None for part, want in zip((*flat[:2], flat[2:]), wanted, strict=True)))
 
-        returned: list[Tensor | None] = [None] * 4
-        returned += [grads.pop(0) if want else None for want in wanted[:2]]
-        for start in range(0, len(grads), 3):
-            grad_xh, grad_hh, grad_bias = grads[start : start + 3]
-            returned += (grad_xh, grad_hh, grad_bias, grad_bias)[: len(weights) // directions]
-        return *returned, *[None] * (len(needs) - len(returned))
+        weight_grads: list[Tensor | None] = [None] * len(weights)
+        if grads.weights is not None:
+            weight_grads = []
+            for direction in range(directions):
+                grad_xh, grad_hh, grad_bias = grads.weights[3 * direction : 3 * direction + 3]
+                biases = [grad_bias, grad_bias.clone()] if len(weights) == 4 * directions else []
+                weight_grads = [*weight_grads, grad_xh, grad_hh, *biases]
+        return None, None, None, None, grads.inputs, grads.h_0, *weight_grads
 
 
 def run(layer: Layer, backend: str, rule: Rule) -> tuple[Tensor, Tensor]:
