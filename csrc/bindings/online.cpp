@@ -1,61 +1,8 @@
-// Reads the named tuples of cola_kernels/job.py into a Job. The layer has already given users their error messages;
-// the checks here are what keeps a direct call of the operator inside its buffers.
-#include <initializer_list>
-#include <string>
-
-#include "bindings/bindings.h"
-#include "online/job.h"
+// Reads the named tuples of cola_kernels/job.py into a Job.
+#include "bindings/reading.h"
 
 namespace cola {
 namespace {
-
-// The items of a tuple or a list of known length.
-class Fields {
- public:
-  Fields(py::handle sequence, Index count) : sequence_(sequence.ptr()) {
-    if (!(PyTuple_Check(sequence_) || PyList_Check(sequence_)) || PySequence_Fast_GET_SIZE(sequence_) != count) {
-      throw py::type_error("expected a tuple or a list of " + std::to_string(count) + " items");
-    }
-  }
-
-  py::handle operator[](Index i) const { return PySequence_Fast_GET_ITEM(sequence_, i); }
-  bool is(Index i, const char* text) const {
-    return PyUnicode_Check((*this)[i].ptr()) && PyUnicode_CompareWithASCIIString((*this)[i].ptr(), text) == 0;
-  }
-
- private:
-  PyObject* sequence_;
-};
-
-void require(bool condition, const char* name) {
-  if (!condition)
-    throw py::value_error(std::string(name) + " does not fit the layer: wrong value, shape, type or layout");
-}
-
-// The view with an axis of M models in front, which it may already have.
-Array per_model(py::handle tensor, const char* name, Index M, std::initializer_list<Index> shape) {
-  Array array = view(tensor);
-  if (!array) return array;
-  if (array.rank == int(shape.size())) {
-    std::copy_backward(array.shape, array.shape + array.rank, array.shape + array.rank + 1);
-    std::copy_backward(array.stride, array.stride + array.rank, array.stride + array.rank + 1);
-    array.shape[0] = M, array.stride[0] = 0, ++array.rank;
-  }
-  require(array.rank == int(shape.size()) + 1 && array.shape[0] == M &&
-              std::equal(shape.begin(), shape.end(), array.shape + 1),
-          name);
-  return array;
-}
-
-// As per_model, for a contiguous tensor of the job's type.
-Array dense(py::handle tensor, const char* name, Type type, Index M, std::initializer_list<Index> shape) {
-  const Array array = per_model(tensor, name, M, shape);
-  Index bytes = type == Type::f32 ? 4 : 8;
-  for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) {
-    require(array.type == type && (array.shape[axis] == 1 || array.stride[axis] == bytes), name);
-  }
-  return array;
-}
 
 Design read_design(const Fields& f) {
   const Cell cell = f.is(0, "tanh") ? Cell::tanh : f.is(0, "rlif") ? Cell::rlif : Cell::radlif;
@@ -76,14 +23,10 @@ Model read_model(const Fields& f, const Design& d, Type type, void** weights) {
     require(!tensor.is_none(), name);
     return dense(tensor, name, type, 1, shape).data;
   };
-  const Fields given(f[0], d.L + 1), s(f[4], 8);
+  const Fields given(f[0], d.L + 1);
   for (Index i = 0; i <= d.L; ++i) weights[i] = data(given[i], "a weight", {d.weight_rows(i), d.weight_columns(i)});
-  const auto setting = [&](Index i) { return s[i].cast<double>(); };
-  return {weights,
-          data(f[1], "stats", {d.L, kStatRows, d.H}),
-          data(f[2], "norms", {kNormPre + d.L}),
-          d.spiking() ? data(f[3], "neurons", {d.L, kNeuronRows, d.H}) : nullptr,
-          {setting(0), setting(1), setting(2), setting(3), setting(4), setting(5), setting(6), setting(7)}};
+  return {weights, data(f[1], "stats", {d.L, kStatRows, d.H}), data(f[2], "norms", {kNormPre + d.L}),
+          d.spiking() ? data(f[3], "neurons", {d.L, kNeuronRows, d.H}) : nullptr, read_settings(f[4])};
 }
 
 Batch read_batch(const Fields& f, const Design& d, Type type, Index M) {

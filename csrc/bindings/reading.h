@@ -1,0 +1,66 @@
+// Reads named tuples and tensors. The layers have already given users their error messages; the checks here are what
+// keeps a direct call of an operator inside its buffers.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "bindings/bindings.h"
+#include "online/job.h"
+
+namespace cola {
+
+// The items of a tuple or a list of known length.
+class Fields {
+ public:
+  Fields(py::handle sequence, Index count) : sequence_(sequence.ptr()) {
+    if (!(PyTuple_Check(sequence_) || PyList_Check(sequence_)) || PySequence_Fast_GET_SIZE(sequence_) != count) {
+      throw py::type_error("expected a tuple or a list of " + std::to_string(count) + " items");
+    }
+  }
+
+  py::handle operator[](Index i) const { return PySequence_Fast_GET_ITEM(sequence_, i); }
+  bool is(Index i, const char* text) const {
+    return PyUnicode_Check((*this)[i].ptr()) && PyUnicode_CompareWithASCIIString((*this)[i].ptr(), text) == 0;
+  }
+
+ private:
+  PyObject* sequence_;
+};
+
+inline void require(bool condition, const char* name) {
+  if (!condition)
+    throw py::value_error(std::string(name) + " does not fit the layer: wrong value, shape, type or layout");
+}
+
+// The view with an axis of M models in front, which it may already have.
+inline Array per_model(py::handle tensor, const char* name, Index M, std::initializer_list<Index> shape) {
+  Array array = view(tensor);
+  if (!array) return array;
+  if (array.rank == int(shape.size())) {
+    std::copy_backward(array.shape, array.shape + array.rank, array.shape + array.rank + 1);
+    std::copy_backward(array.stride, array.stride + array.rank, array.stride + array.rank + 1);
+    array.shape[0] = M, array.stride[0] = 0, ++array.rank;
+  }
+  require(array.rank == int(shape.size()) + 1 && array.shape[0] == M &&
+              std::equal(shape.begin(), shape.end(), array.shape + 1),
+          name);
+  return array;
+}
+
+// As per_model, for a contiguous tensor of the job's type.
+inline Array dense(py::handle tensor, const char* name, Type type, Index M, std::initializer_list<Index> shape) {
+  const Array array = per_model(tensor, name, M, shape);
+  Index bytes = type == Type::f32 ? 4 : 8;
+  for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) {
+    require(array.type == type && (array.shape[axis] == 1 || array.stride[axis] == bytes), name);
+  }
+  return array;
+}
+
+inline Settings read_settings(py::handle settings) {
+  const auto at = [f = Fields(settings, 8)](Index i) { return f[i].cast<double>(); };
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+}
+
+}  // namespace cola
