@@ -1,15 +1,15 @@
 """What `RNN` and `teaching_signal` hand to a back end, and how their tensors are laid out.
 
-A back end is a module with the functions of `Scans`, listed in `ops.backends`. A scan covers one direction of one
-layer; the large matrix products before and after it are in `ops.rnn_products`. Shapes, types and devices have been
-checked, and T and B are at least 1. Values have not: NaN and inf must reach the results, for a GradScaler to see.
+A back end is a module with the functions of `Passes`, or with those of `Scans`, each of which covers one direction of
+one layer and leaves the large matrix products to torch. Shapes, types and devices have been checked, and T and B are
+at least 1. Values have not: NaN and inf must reach the results, for a GradScaler to see.
 
 All floating-point tensors of a call have one type, float32 or float64. Sequences are packed as in a PackedSequence:
 [N, H] holds step 0's rows, then step 1's, and so on. Such a tensor has unit stride along H, but its rows may lie
 further apart than H, as one direction's half of [N, 2H] does. All other tensors are contiguous.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -112,3 +112,6 @@ class Passes(Protocol):
         self, layer: Layer, outputs: Tensor, g: Tensor | None, g_n: Tensor | None, cola: Cola | None, grads: Grads
     ) -> None:
         """Fills `grads`, exactly if `cola` is None. `g` and `g_n`, of any strides, belong to the outputs and to h_n."""
+
+    def signal(self, *arguments: Any) -> None:
+        """As `Scans.signal`."""

@@ -2,12 +2,14 @@
 
 from functools import cache
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cola_kernels.scan_job import Scans
+from cola_kernels.cpu import rnn as cpu_rnn
+from cola_kernels.ops import scan_oracle
+from cola_kernels.ops.rnn_products import Products
+from cola_kernels.scan_job import Passes
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
 
@@ -21,15 +23,15 @@ def pick_backend(backend: str, device: torch.device) -> str:
     return backend
 
 
-_SCANS = {"triton": "gpu.scans", "cpp": "ops.scan_oracle", "reference": "ops.scan_oracle"}
-
-
 @cache
-def pick_scans(backend: str, device: torch.device) -> Scans:
+def pick_passes(backend: str, device: torch.device) -> Passes:
+    """The kernels behind `RNN` and `teaching_signal`."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, expected one of {', '.join(map(repr, BACKENDS))}")
-    module: Any = import_module(f"cola_kernels.{_SCANS[pick_backend(backend, device)]}")
-    return module
+    backend = pick_backend(backend, device)
+    if backend == "cpp":
+        return cpu_rnn
+    return Products(import_module("cola_kernels.gpu.scans") if backend == "triton" else scan_oracle)
 
 
 def is_eager(tensor: Tensor) -> bool:

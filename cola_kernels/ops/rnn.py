@@ -1,17 +1,15 @@
 """One layer of `RNN`: the operators `cola_kernels::rnn_forward` and `::rnn_backward`, joined for autograd."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import is_eager, pick_scans
+from cola_kernels.ops.backends import is_eager, pick_passes
 from cola_kernels.ops.last_step import check_loss_reaches_steps
-from cola_kernels.ops.rnn_products import Products
 from cola_kernels.reference import Settings
-from cola_kernels.scan_job import GAIN, Cola, Grads, Layer, Passes
+from cola_kernels.scan_job import GAIN, Cola, Grads, Layer
 
 
 class Rule(NamedTuple):
@@ -22,11 +20,6 @@ class Rule(NamedTuple):
     layer: int
     settings: Sequence[float]
     track: bool
-
-
-@cache
-def _passes(backend: str, device: torch.device) -> Passes:
-    return Products(pick_scans(backend, device))
 
 
 def _allocate(layer: Layer) -> tuple[Tensor, Tensor]:
@@ -62,7 +55,7 @@ def _forward(layer: Layer, backend: str) -> tuple[Tensor, Tensor]:
     if layer.batch_sizes is not None:
         _check_batch_sizes(layer.batch_sizes, len(outputs), layer.rows())
     if outputs.numel():
-        _passes(backend, outputs.device).forward(layer, outputs, h_n)
+        pick_passes(backend, outputs.device).forward(layer, outputs, h_n)
     elif layer.h_0 is None:
         h_n.zero_()
     else:
@@ -94,7 +87,7 @@ def _backward(
         stats = rule.stats[rule.layer * layer.directions : (rule.layer + 1) * layer.directions]
         _check_stats(stats, (layer.directions, len(GAIN), layer.weights[1].shape[0]), outputs)
         cola = Cola(stats, Settings(*rule.settings), rule.track)
-    _passes(backend, outputs.device).backward(layer, outputs, g, g_n, cola, grads)
+    pick_passes(backend, outputs.device).backward(layer, outputs, g, g_n, cola, grads)
     return grads
 
 

@@ -3,7 +3,7 @@
 Every product writes to `out=` or in place, which autocast leaves alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,9 @@ def _by_direction(tensor: Tensor, layer: Layer) -> tuple[Tensor, ...]:
 
 class Products(NamedTuple):
     scans: Scans
+
+    def signal(self, *arguments: Any) -> None:
+        self.scans.signal(*arguments)
 
     def forward(self, layer: Layer, outputs: Tensor, h_n: Tensor) -> None:
         u = layer.inputs.flatten(0, -2)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import is_eager, pick_scans
+from cola_kernels.ops.backends import is_eager, pick_passes
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, PREV
 
@@ -87,11 +87,11 @@ def _execute(
     mu_max: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    scans = pick_scans(backend, s.device)
+    passes = pick_passes(backend, s.device)
     delta, now = _allocate(s)
     if s.numel():
         settings = Settings(rho_alpha=rho_alpha, rho_mu=rho_mu, alpha_max=alpha_max, mu_max=mu_max)
-        scans.signal(s, slope, stats, prev, scored, settings, delta, now)
+        passes.signal(s, slope, stats, prev, scored, settings, delta, now)
         torch.autograd.graph.increment_version(stats)
     return delta, now
 

@@ -19,5 +19,6 @@ Runtime runtime(int threads);
 
 void bind_runtime(py::module_& module);
 void bind_online(py::module_& module);
+void bind_rnn(py::module_& module);
 
 }  // namespace cola

@@ -3,4 +3,5 @@
 PYBIND11_MODULE(_C, module) {
   cola::bind_runtime(module);
   cola::bind_online(module);
+  cola::bind_rnn(module);
 }

@@ -1,0 +1,56 @@
+// The passes of a layer with fixed weights: one direction after the other, each on all the threads it can use.
+#include "rnn/cola_scan.h"
+#include "rnn/gradients.h"
+#include "rnn/recurrence.h"
+
+namespace cola::COLA_ISA {
+namespace {
+
+template <class Real>
+void run_forward(const rnn::Layer& layer, const Array& h_n, const Runtime& runtime, Watch& watch) {
+  const Split<Real> split(layer, layer.H + layer.D, runtime);
+  for (int index = 0; index < layer.directions; ++index) {
+    Workspace space;
+    const Direction<Real> direction{layer, index};
+    run_workers<ForwardScan<Real>>(split.threads, space, watch, direction, matrix_of<Real>(h_n[index]), split.by_units);
+  }
+}
+
+template <class Real>
+void run_backward(const rnn::Layer& layer, const rnn::Backward& job, const Runtime& runtime, Watch& watch) {
+  constexpr double kRuleWork = 30;  // per vector of delta, in multiply-adds that take as long
+  const Index H = layer.H, vectors = ceil_div(H, kLanes<Real>);
+  const double deltas = double(layer.N()) * vectors;
+  std::vector<Real> stats(layer.directions * rnn::kGainRows * H);
+  std::atomic<bool> spoilt{false};
+  for (int index = 0; index < layer.directions; ++index) {
+    Workspace space;
+    const Signals<Real> signals{{layer, index}, job, space.matrix<Real>(layer.N(), H)};
+    if (job.stats) {
+      const Tracked<Real> tracked{{&stats[index * rnn::kGainRows * H], H}, spoilt};
+      run_workers<ColaScan<Real>>(team_size(kRuleWork * deltas, vectors, runtime), space, watch, signals, tracked);
+    } else {
+      const Split<Real> split(layer, H, runtime);
+      run_workers<BpttScan<Real>>(split.threads, space, watch, signals, split.by_units);
+    }
+    const int threads = team_size((deltas + 4 * vectors) * (H + layer.D), ceil_div(H, 6), runtime);
+    run_workers<Gradients<Real>>(threads, space, watch, signals);
+  }
+  if (job.stats && job.track && !spoilt && !watch.stopped())
+    std::copy(stats.begin(), stats.end(), job.stats.at<Real>());
+}
+
+}  // namespace
+}  // namespace cola::COLA_ISA
+
+template <>
+void cola::rnn::forward<cola::kIsa>(const Layer& layer, const Array& h_n, const Runtime& runtime, Watch& watch) {
+  using namespace COLA_ISA;
+  (layer.type == Type::f32 ? run_forward<float> : run_forward<double>)(layer, h_n, runtime, watch);
+}
+
+template <>
+void cola::rnn::backward<cola::kIsa>(const Layer& layer, const Backward& job, const Runtime& runtime, Watch& watch) {
+  using namespace COLA_ISA;
+  (layer.type == Type::f32 ? run_backward<float> : run_backward<double>)(layer, job, runtime, watch);
+}

@@ -1,0 +1,110 @@
+// One step of the rule on a caller's tensors. Threads take rows to find delta, and then units to fit the statistics.
+#include "online/rule.h"
+#include "rnn/direction.h"
+
+namespace cola::COLA_ISA {
+namespace {
+
+template <class Real>
+Signal<Real> signal_of(const Array& carried) {
+  return {matrix_of<Real>(carried[rnn::kPrevS]), matrix_of<Real>(carried[rnn::kPrevDelta]),
+          matrix_of<Real>(carried[rnn::kPrevSlope])};
+}
+
+template <class Real>
+class Step {
+  using V = Vec<Real>;
+  static constexpr int lanes = kLanes<Real>;
+
+ public:
+  explicit Step(const rnn::SignalJob& job)
+      : job_(job), now_(signal_of<Real>(job.now)), prev_(signal_of<Real>(job.prev)) {
+    paired_ = space_.take<Index>(job.B);
+    for (Index b = 0; job.prev && b < job.B; ++b) {
+      if (scored(b) && *job.prev.at<Real>(rnn::kPrevScored, b) > 0) paired_[count_++] = b;
+    }
+    if (job.H % lanes) tails_ = space_.take<Real>(6 * job.B * lanes);
+  }
+
+  void find_delta(Share rows) const {
+    const Real* mu = job_.stats.at<Real>(kStatMu);
+    const Matrix<Real> given_s = matrix_of<Real>(job_.s), given_slope = matrix_of<Real>(job_.slope);
+    const Matrix<Real> result = matrix_of<Real>(job_.delta), flags = matrix_of<Real>(job_.now[rnn::kPrevScored]);
+    const Signal<Real> now = now_;
+    for (Index b = rows.first, H = job_.H; b < rows.end(); ++b) {
+      const bool kept = scored(b);
+      const auto vector = [&](Index i, auto read, auto write) COLA_LAMBDA {
+        const V s = kept ? read(given_s[b] + i) : V{}, slope = kept ? read(given_slope[b] + i) : V{};
+        const V delta = teaching_signal(s, slope, read(mu + i));
+        write(result[b] + i, delta), write(now.s[b] + i, s), write(now.delta[b] + i, delta);
+        write(now.slope[b] + i, slope), write(flags[b] + i, splat(Real(kept)));
+      };
+      Index i = 0;
+      for (; i + lanes <= H; i += lanes) {
+        vector(i, [](const Real* from) { return load(from); }, [](Real* to, V x) { store(to, x); });
+      }
+      if (i == H) continue;
+      vector(
+          i, [&](const Real* from) { return load_first(from, H - i); },
+          [&](Real* to, V x) { store_first(to, x, H - i); });
+    }
+  }
+
+  void track(Range units) const {
+    const Matrix<Real> stats = matrix_of<Real>(job_.stats);
+    for (Index i = units.first; count_ && i < units.end; i += lanes) {
+      const Index width = std::min<Index>(lanes, units.end - i);
+      Real values[rnn::kGainRows * lanes];
+      const Matrix<Real> moved{values, lanes};
+      for (int row = 0; row < rnn::kGainRows; ++row) store(moved[row], load_first(stats[row] + i, width));
+      const Signal<Real> now = now_.column(i), prev = prev_.column(i);
+      const bool whole = width == lanes;
+      track_loop_gain(moved, whole ? now : padded(now, width, 0), whole ? prev : padded(prev, width, 3), paired_,
+                      count_, job_.settings);
+
+      V zero_if_finite{};
+      for (int row = 0; row < rnn::kGainRows; ++row) zero_if_finite += 0 * load(moved[row]);
+      for (int row = 0; row < rnn::kGainRows; ++row) {
+        store_first(stats[row] + i, zero_if_finite == 0 ? load(moved[row]) : load_first(stats[row] + i, width), width);
+      }
+    }
+  }
+
+ private:
+  bool scored(Index b) const { return !job_.scored || *job_.scored.template at<std::uint8_t>(b); }
+
+  // A copy of the last units, as a whole vector. Only one thread has them.
+  Signal<Real> padded(Signal<Real> signal, Index width, Index slot) const {
+    for (Matrix<Real>* part : {&signal.s, &signal.delta, &signal.slope}) {
+      const Matrix<Real> copy{tails_ + slot++ * job_.B * lanes, lanes};
+      for (Index b = 0; b < job_.B; ++b) store(copy[b], load_first((*part)[b], width));
+      *part = copy;
+    }
+    return signal;
+  }
+
+  const rnn::SignalJob& job_;
+  Signal<Real> now_, prev_;
+  Workspace space_;
+  Index *paired_, count_ = 0;
+  Real* tails_ = nullptr;
+};
+
+template <class Real>
+void run(const rnn::SignalJob& job, const Runtime& runtime) {
+  const Step<Real> step(job);
+  const Index vectors = ceil_div(job.H, kLanes<Real>);
+  const double work = 20.0 * job.B * vectors;
+  run_team(team_size(work, job.B, runtime), [&](int rank, int size) { step.find_delta(Share(job.B, rank, size)); });
+  run_team(team_size(work, vectors, runtime),
+           [&](int rank, int size) { step.track(units_of<Real>(job.H, rank, size)); });
+}
+
+}  // namespace
+}  // namespace cola::COLA_ISA
+
+template <>
+void cola::rnn::signal<cola::kIsa>(const SignalJob& job, const Runtime& runtime) {
+  using namespace COLA_ISA;
+  job.type == Type::f32 ? run<float>(job, runtime) : run<double>(job, runtime);
+}
