@@ -20,7 +20,11 @@ template <class Real>
 void run_backward(const rnn::Layer& layer, const rnn::Backward& job, const Runtime& runtime, Watch& watch) {
   constexpr double kRuleWork = 30;  // per vector of delta, in multiply-adds that take as long
   const Index H = layer.H, vectors = ceil_div(H, kLanes<Real>);
-  const double deltas = double(layer.N()) * vectors;
+  const double work = (layer.N() + 4.0) * vectors * (H + layer.D + kRuleWork);
+  const int for_rule = team_size(work, vectors, runtime), for_products = team_size(work, ceil_div(H, 6), runtime);
+  // A narrow layer has too few vectors of units to keep all threads at work on its products.
+  const bool weights_in_scan = job.stats && job.wants_weights() && for_rule >= for_products;
+  const bool weights_after = job.wants_weights() && !weights_in_scan;
   std::vector<Real> stats(layer.directions * rnn::kGainRows * H);
   std::atomic<bool> spoilt{false};
   for (int index = 0; index < layer.directions; ++index) {
@@ -28,13 +32,14 @@ void run_backward(const rnn::Layer& layer, const rnn::Backward& job, const Runti
     const Signals<Real> signals{{layer, index}, job, space.matrix<Real>(layer.N(), H)};
     if (job.stats) {
       const Tracked<Real> tracked{{&stats[index * rnn::kGainRows * H], H}, spoilt};
-      run_workers<ColaScan<Real>>(team_size(kRuleWork * deltas, vectors, runtime), space, watch, signals, tracked);
+      run_workers<ColaScan<Real>>(for_rule, space, watch, signals, tracked, weights_in_scan);
     } else {
       const Split<Real> split(layer, H, runtime);
       run_workers<BpttScan<Real>>(split.threads, space, watch, signals, split.by_units);
     }
-    const int threads = team_size((deltas + 4 * vectors) * (H + layer.D), ceil_div(H, 6), runtime);
-    run_workers<Gradients<Real>>(threads, space, watch, signals);
+    if (weights_after || job.input_grad || job.h_0_grad) {
+      run_workers<Gradients<Real>>(for_products, space, watch, signals, weights_after);
+    }
   }
   if (job.stats && job.track && !spoilt && !watch.stopped())
     std::copy(stats.begin(), stats.end(), job.stats.at<Real>());

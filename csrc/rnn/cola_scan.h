@@ -1,8 +1,9 @@
 // COLA's delta for a whole sequence. Units never meet in the rule, so each thread takes some and waits for no other.
+// It can form those units' weight gradient on the way, and delta then need not leave its cache.
 #pragma once
 
 #include "online/rule.h"
-#include "rnn/signals.h"
+#include "rnn/weight_gradient.h"
 
 namespace cola::COLA_ISA {
 
@@ -16,28 +17,35 @@ struct Tracked {
 template <class Real>
 class ColaScan {
  public:
-  ColaScan(Workspace& space, const Seat& seat, const Signals<Real>& signals, const Tracked<Real>& tracked)
+  ColaScan(Workspace& space, const Seat& seat, const Signals<Real>& signals, const Tracked<Real>& tracked,
+           bool with_weights)
       : signals_(signals),
         tracked_(tracked),
         seat_(seat),
         units_(units_of<Real>(signals.layer.H, seat.rank, seat.size)),
         stats_(space.matrix<Real>(rnn::kGainRows, units_.size())),
         paired_(space.take<Index>(signals.layer.B)),
-        was_scored_(space.take<bool>(signals.layer.B)) {
-    for (Matrix<Real>* m : {&now_.s, &now_.slope, &prev_.s, &prev_.slope})
-      *m = space.matrix<Real>(signals.layer.B, units_.size());
+        was_scored_(space.take<bool>(signals.layer.B)),
+        weights_(space, signals, units_, with_weights),
+        shares_all_(signals.job.input_grad || (signals.job.wants_weights() && !with_weights)) {
+    for (Signal<Real>* signal : {&now_, &prev_}) {
+      for (Matrix<Real>* m : {&signal->s, &signal->delta, &signal->slope})
+        *m = space.matrix<Real>(signals.layer.B, units_.size());
+    }
   }
 
   void run() {
     const Matrix<Real> given = matrix_of<Real>(signals_.job.stats[signals_.index]).from(0, units_.first);
     for (int row = 0; row < rnn::kGainRows; ++row) copy_in(given[row], units_.size(), stats_[row]);
     std::fill_n(was_scored_, signals_.layer.B, false);
-    for (Index k = 0; k < signals_.steps.T && seat_.go_on(100.0 * signals_.steps.live(k) * units_.size()); ++k) {
-      now_.delta = signals_.delta.from(signals_.steps.start(k), units_.first);
+    for (Index k = 0; k < signals_.steps.T; ++k) {
       find_delta(k);
       if (signals_.job.track) track(k);
+      pass_on(k);
       std::swap(now_, prev_);
+      if (!seat_.go_on(signals_.steps.live(k) * weights_.operations_per_row())) return;
     }
+    weights_.finish();
     for (int row = 0; row < rnn::kGainRows; ++row) {
       peak_.see(stats_[row], units_.size());
       copy_out(stats_[row], units_.size(), tracked_.stats[row] + units_.first);
@@ -73,6 +81,15 @@ class ColaScan {
     }
   }
 
+  // The gradient of h_0 needs the shared delta of each row's first step.
+  void pass_on(Index k) {
+    const Matrix<Real> shared = signals_.delta.from(signals_.steps.start(k), units_.first);
+    for (Index b = 0, carried = signals_.steps.live(k - 1); b < signals_.steps.live(k); ++b) {
+      weights_.add(k, b, now_.delta[b]);
+      if (shares_all_ || (b >= carried && signals_.job.h_0_grad)) copy_in(now_.delta[b], units_.size(), shared[b]);
+    }
+  }
+
   const Signals<Real>& signals_;
   const Tracked<Real>& tracked_;
   Seat seat_;
@@ -80,6 +97,8 @@ class ColaScan {
   Matrix<Real> stats_;
   Index* paired_;
   bool* was_scored_;
+  WeightGradient<Real> weights_;
+  bool shares_all_;
   Signal<Real> now_, prev_;
   Peak<Real> peak_;
 };

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "rnn/operand.h"
-#include "rnn/signals.h"
+#include "rnn/weight_gradient.h"
 
 namespace cola::COLA_ISA {
 
 template <class Real>
 class Gradients {
  public:
-  Gradients(Workspace& space, const Seat& seat, const Signals<Real>& signals)
+  Gradients(Workspace& space, const Seat& seat, const Signals<Real>& signals, bool with_weights)
       : signals_(signals),
         layer_(signals.layer),
         seat_(seat),
@@ -18,12 +18,12 @@ class Gradients {
         w_xh_(space, signals.w_xh, layer_.H, signals.job.input_grad ? layer_.D : 0, false, rows_.size),
         w_hh_(space, signals.w_hh.from(0, units_.first), layer_.H, signals.job.h_0_grad ? units_.size : 0, false,
               layer_.B),
-        block_(space.matrix<Real>(kBlockRows, layer_.H + layer_.D + 1 + kLanes<Real>)) {
-    if (signals.job.weight_grads[0].xh) sum_ = space.matrix<Real>(units_.size, layer_.H + layer_.D + 1);
-  }
+        weights_(space, signals, {units_.first, units_.end()}, with_weights),
+        with_weights_(with_weights),
+        block_(space.matrix<Real>(kBlockRows, std::max(layer_.D, units_.size))) {}
 
   void run() {
-    if (sum_.data) of_weights();
+    if (with_weights_) of_weights();
     if (signals_.job.input_grad) of_inputs();
     if (signals_.job.h_0_grad) of_first_state();
   }
@@ -31,35 +31,14 @@ class Gradients {
  private:
   static constexpr Index kBlockRows = 128;
 
-  // delta^T [h_prev u 1], over blocks of rows in the order in which they are stored.
   void of_weights() {
     const rnn::Steps& steps = signals_.steps;
-    const Index H = layer_.H, D = layer_.D, width = H + D + 1;
-    Index done = 0, held = 0;
-    for (Index t = 0; t < steps.T; ++t) {
-      const Index k = steps.time(t), carried = steps.live(k - 1);
-      for (Index b = 0, live = steps.live(k); b < live; ++b) {
-        Real* z = block_[held++];
-        if (b < carried || signals_.h_0.data) {
-          copy_in(b < carried ? signals_.h[steps.start(k - 1) + b] : signals_.h_0[b], H, z);
-        } else {
-          fill_padded(z, H, Real(0));
-        }
-        gather(layer_.inputs, steps.row<Real>(layer_.inputs, k, b), 0, D, z + H);
-        z[H + D] = 1;
-        if (held < kBlockRows && done + held < layer_.N()) continue;
-        const Left<Real> delta = transposed(signals_.delta.from(done, units_.first));
-        product(delta, block_, sum_, units_.size, width, held, done ? Mode::add : Mode::assign);
-        if (!seat_.go_on(2.0 * held * width * units_.size)) return;
-        done += std::exchange(held, 0);
-      }
+    for (Index k = 0; k < steps.T; ++k) {
+      const Matrix<Real> delta = signals_.delta.from(steps.start(k), units_.first);
+      for (Index b = 0; b < steps.live(k); ++b) weights_.add(k, b, delta[b]);
+      if (!seat_.go_on(steps.live(k) * weights_.operations_per_row())) return;
     }
-    const auto& grads = signals_.job.weight_grads[signals_.index];
-    for (Index i = 0; i < units_.size; ++i) {
-      std::copy_n(sum_[i], H, grads.hh.template at<Real>(units_.first + i));
-      std::copy_n(sum_[i] + H, D, grads.xh.template at<Real>(units_.first + i));
-      *grads.bias.template at<Real>(units_.first + i) = sum_[i][H + D];
-    }
+    weights_.finish();
   }
 
   // The second direction adds to what the first has left.
@@ -93,7 +72,9 @@ class Gradients {
   Seat seat_;
   Share units_, rows_;
   Operand<Real> w_xh_, w_hh_;
-  Matrix<Real> block_, sum_;
+  WeightGradient<Real> weights_;
+  bool with_weights_;
+  Matrix<Real> block_;
 };
 
 }  // namespace cola::COLA_ISA

@@ -55,6 +55,8 @@ struct Backward {
   bool track;
   Array input_grad, h_0_grad;
   WeightGrads weight_grads[2];
+
+  bool wants_weights() const { return bool(weight_grads[0].xh); }
 };
 
 struct SignalJob {
