@@ -96,6 +96,8 @@ def check_rate(name: str, value: Any) -> float:
 def read_lr(lr: Any) -> tuple[float | None, Any]:
     """Splits a call's `lr` into the number that replaces the layer's and a schedule that multiplies it."""
     if isinstance(lr, float | int | Real) or getattr(lr, "ndim", None) == 0:
+        if torch.compiler.is_compiling():  # as a number, each new value would compile the graph again
+            return 1.0, torch.ones((), dtype=torch.float64) * lr
         return check_rate("lr", lr), None
     return (None, None) if lr is None else (1.0, lr)
 
@@ -156,6 +158,8 @@ def make_batch(
             raise _wrong_shape("step_weights", step_weights, (*lead, T), grid)
     if schedule is not None:
         schedule = as_tensor("lr", schedule.to(device) if isinstance(schedule, Tensor) else schedule, device)
+        if not schedule.dim():
+            schedule = schedule.expand(T)
         if schedule.shape not in ((T,), (*lead, T)):
             raise _wrong_shape("lr", schedule, (*lead, T), advice=", or a single number")
     return Batch(time_major(inputs), state, lengths, resets, targets, step_weights, schedule, per_sequence)
