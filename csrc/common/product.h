@@ -68,19 +68,25 @@ __attribute__((noinline)) void run(const Operands<Real>& operands, Index first, 
     if (operands.depth % chains) unroll<1>(step);
 
     const Vec<Real> scale = splat(operands.scale);
-    const auto finish = [&](auto add) COLA_LAMBDA {
+    const auto finish = [&](auto combine) COLA_LAMBDA {
       Real* c = operands.c[row];
       const Index c_stride = operands.c.stride;
       unroll<Rows>([&](auto r) COLA_LAMBDA {
         unroll<Vectors>([&](auto v) COLA_LAMBDA {
           Vec<Real> total = sum[0][r()][v()];
           if constexpr (chains == 2) total += sum[1][r()][v()];
-          store(c + v() * lanes, add() ? scale * total + load(c + v() * lanes) : scale * total);
+          store(c + v() * lanes, combine(total, c + v() * lanes));
         });
         c += c_stride;
       });
     };
-    operands.mode == Mode::add ? finish(std::true_type()) : finish(std::false_type());
+    if (operands.mode == Mode::assign) {
+ finish([&](Vec<Real> total, const Real*) COLA_LAMBDA { return scale * total; });
+ } else if (operands.scale == 1) {  // some processors add beside their multiply-adds at no cost
+ finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return total + load(c); });
+ } else {
+ finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return scale * total + load(c); });
+ }
   }
 }
 

@@ -21,6 +21,16 @@ COLA_INLINE V teaching_signal(V s, V slope, V mu) {
   return s / (1 - mu * slope);
 }
 
+// Calls add(b, first, second) for each listed row, and returns the two sums. Odd and even rows have sums of their own,
+// so that one addition need not wait for the last.
+template <class V, class Rows, class Add>
+COLA_INLINE std::pair<V, V> sum_over(Rows rows, Index count, Add add) {
+  V first{}, second{}, odd_first{}, odd_second{};
+  for (Index i = 1; i < count; i += 2) add(rows[i - 1], first, second), add(rows[i], odd_first, odd_second);
+  if (count % 2) add(rows[count - 1], first, second);
+  return {first + odd_first, second + odd_second};
+}
+
 // Fits alpha, then mu, for the first vector of units in `stats` ([StatRow, units]), `now` and `prev`. `paired` lists
 // the `count` rows that are scored at this step and at the one before.
 template <class Real, class Rows>
@@ -35,26 +45,23 @@ COLA_INLINE void track_loop_gain(Matrix<Real> stats, const Signal<Real>& now, co
     return value;
   };
 
-  V S{}, Q{};
-  for (Index i = 0; i < count; ++i) {
-    const V delta = load(now.delta[paired[i]]), delta_prev = load(prev.delta[paired[i]]);
+  auto [S, Q] = sum_over<V>(paired, count, [&](Index b, V& S, V& Q) COLA_LAMBDA {
+    const V delta = load(now.delta[b]), delta_prev = load(prev.delta[b]);
     S += delta * delta_prev;
     Q += delta_prev * delta_prev;
-  }
+  });
   S = average(kStatS, S, settings.rho_alpha);
   Q = average(kStatQ, Q, settings.rho_alpha);
   const V alpha = clip(S / (Q + Real(kEps)), settings.alpha_max);
   store(stats[kStatAlpha], alpha);
 
-  V SAC{}, SAA{};
-  for (Index i = 0; i < count; ++i) {
-    const Index b = paired[i];
+  auto [SAC, SAA] = sum_over<V>(paired, count, [&](Index b, V& SAC, V& SAA) COLA_LAMBDA {
     const V s = load(now.s[b]), carried = alpha * load(prev.s[b]);
     const V A = load(now.slope[b]) * carried - load(prev.slope[b]) * s;
     const V C = carried - s;
     SAC += A * C;
     SAA += A * A;
-  }
+  });
   SAC = average(kStatSAC, SAC, settings.rho_mu);
   SAA = average(kStatSAA, SAA, settings.rho_mu);
   store(stats[kStatMu], clip(SAC / (SAA + Real(kEps)), settings.mu_max));
