@@ -50,11 +50,17 @@ __attribute__((noinline)) void run(const Operands<Real>& operands, Index first, 
   constexpr int lanes = kLanes<Real>;
   constexpr int chains = Rows * Vectors <= 4 ? 2 : 1;  // enough independent sums to hide the multiply-add's latency
   const Index down = operands.a.down, across = operands.a.across, b_stride = operands.b.stride;
+  const bool c_is_far = operands.mode == Mode::add && count * Rows > 512;  // part of weights that outgrow the cache
   for (Index row = first; count--; row += Rows) {
     Vec<Real> sum[chains][Rows][Vectors];
     unroll<chains * Rows * Vectors>(
         [&](auto i) COLA_LAMBDA { sum[i() / (Rows * Vectors)][i() / Vectors % Rows][i() % Vectors] = Vec<Real>{}; });
     const Real *a = operands.a.data + row * down, *b = operands.b.data;
+    if (c_is_far) {
+      unroll<Rows * Vectors>([&](auto i) COLA_LAMBDA {
+        __builtin_prefetch(operands.c[row + Rows + i() / Vectors] + i() % Vectors * lanes);
+      });
+    }
     const auto step = [&](auto chain) COLA_LAMBDA {
       Vec<Real> right[Vectors];
       unroll<Vectors>([&](auto v) COLA_LAMBDA { right[v()] = load(b + v() * lanes); });
@@ -81,12 +87,12 @@ __attribute__((noinline)) void run(const Operands<Real>& operands, Index first, 
       });
     };
     if (operands.mode == Mode::assign) {
- finish([&](Vec<Real> total, const Real*) COLA_LAMBDA { return scale * total; });
- } else if (operands.scale == 1) {  // some processors add beside their multiply-adds at no cost
- finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return total + load(c); });
- } else {
- finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return scale * total + load(c); });
- }
+      finish([&](Vec<Real> total, const Real*) COLA_LAMBDA { return scale * total; });
+    } else if (operands.scale == 1) {  // some processors add beside their multiply-adds at no cost
+      finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return total + load(c); });
+    } else {
+      finish([&](Vec<Real> total, const Real* c) COLA_LAMBDA { return scale * total + load(c); });
+    }
   }
 }
 

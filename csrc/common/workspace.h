@@ -46,6 +46,10 @@ class Workspace {
     return reinterpret_cast<Item*>(block_.memory.get() + used_ - bytes);
   }
 
+  // Goes between two threads' pieces. The processor prefetches up to a page ahead, and would take lines from under the
+  // other thread.
+  void leave_gap() { take<char>(8192); }
+
   // Rows are padded to whole vectors and to a multiple of 4. Long ones are an odd number of cache lines, so that the
   // rows of one column spread over all of the cache's sets.
   template <class Real>

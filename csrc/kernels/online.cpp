@@ -28,7 +28,10 @@ Fault run_model(const Job& job, Index m, const Model& target, Watch& watch, bool
   Barrier barrier(size);
   Worker<Real>* workers = space.take<Worker<Real>>(size);
   const Crew<Real> crew{job.design, job.models[m], target, batch, results, watch, watches, size, barrier, workers};
-  for (int rank = 0; rank < size; ++rank) new (workers + rank) Worker<Real>(space, crew, rank);
+  for (int rank = 0; rank < size; ++rank) {
+    if (size > 1) space.leave_gap();
+    new (workers + rank) Worker<Real>(space, crew, rank);
+  }
   for (int rank = 0; rank < size; ++rank) workers[rank].introduce();
 
   Fault fault = kOk;

@@ -169,6 +169,7 @@ class alignas(64) Worker {
       l ? collect(l - 1, feed_.t, z.from(0, H)) : feed_.read_inputs(z.from(0, H));
       for (Index b = 0; b < live; ++b) store(z[b] + columns - 1, Vec<Real>{1});
     }
+    if (crew_.size > 1) readout_.reclaim_term(feed_.t, live);
     layer.forward(feed_, z, scale_);
     if (results_.hidden) layer.record(feed_, results_);
 

@@ -23,6 +23,16 @@ class Readout {
   // This thread's term of the outputs at step t, which the others read.
   Matrix<Real> term(Index t) const { return terms_[t & 1]; }
 
+  // Takes the lines of step t's term back from the cores that last read them, so that writing it does not stall.
+  void reclaim_term(Index t, Index live) const {
+    for (Index b = 0; b < live; ++b) {
+      for (Index k = 0; k < std::min<Index>(K_, 64); k += Workspace::kLine / sizeof(Real)) {
+        __builtin_prefetch(term(t)[b] + k, 1);
+        asm("");  // or the compiler drops the loop
+      }
+    }
+  }
+
   void load_from(const Model& model, Feed<Real>& feed) {
     const Matrix<Real> source = weights_of(model);
     fill_padded(bias_, K_, Real(0));

@@ -142,8 +142,8 @@ class Synapses {
 
  private:
   static constexpr int lanes = kLanes<Real>;
-  // Holding back pays once the weights outgrow the first-level cache, and more so beyond the second.
-  static constexpr Index kHoldFromBytes = 32 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
+  // The larger the weights, the more a saved pass is worth beside the cost of z Z^T.
+  static constexpr Index kHoldFromBytes = 8 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
 
   struct Panel {
     Matrix<Real> w;  // [rows_, width]
