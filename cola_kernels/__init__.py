@@ -1,6 +1,6 @@
 """Fused kernels that train recurrent and spiking networks online."""
 
-from cola_kernels import ops, reference
+from cola_kernels import distributed, ops, reference
 from cola_kernels.checkpoint import load, save
 from cola_kernels.criticality import init_critical_, lyapunov_exponent
 from cola_kernels.diagnostics import Diagnosis, diagnose
@@ -16,6 +16,7 @@ __all__ = [
     "OnlineRNN",
     "convert",
     "diagnose",
+    "distributed",
     "init_critical_",
     "load",
     "lyapunov_exponent",

@@ -1,6 +1,7 @@
 """What the test files share."""
 
 import copy
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ import torch
 import cola_kernels as ck
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# Keeps gloo's sockets on this machine.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 # Relative RMS error against the float64 reference.
 TOLERANCE = {torch.float32: 2e-4, torch.float64: 1e-10}

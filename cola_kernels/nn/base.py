@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from cola_kernels.reference import Settings
 
@@ -89,6 +90,7 @@ class OnlineModule(torch.nn.Module):
     """A layer that updates its own weights. Its settings are attributes and may be changed between calls."""
 
     max_slope = 1.0
+    averaged = False  # by a distributed.Averager
 
     lr = Setting()
     weight_decay = Setting()
@@ -105,6 +107,13 @@ class OnlineModule(torch.nn.Module):
         for name, value in given.items():
             if value is not None:
                 setattr(self, name, value)
+
+    def check_averaged(self) -> None:
+        if not self.averaged and DistributedDataParallel._active_ddp_module is not None:
+            raise RuntimeError(
+                "DistributedDataParallel does not see this layer's updates in place, so the ranks would drift apart; "
+                "make a ck.distributed.Averager of the layer, and call its step() after each batch"
+            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keep_precision(fn), recurse)

@@ -63,6 +63,7 @@ class Ensemble(torch.nn.Module):
     ) -> Result:
         """As OnlineRNN.learn. `lr_scale`, [M], multiplies each member's rate. If one member fails, none changes."""
         first, M = self[0], len(self)
+        first.check_averaged()
         rate, schedule = read_lr(lr)
         if lr_scale is None:
             models = [net.model(rate) for net in self]

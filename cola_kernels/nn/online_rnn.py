@@ -134,6 +134,7 @@ class OnlineRNN(OnlineModule):
         return_outputs: bool = True,
     ) -> Result:
         """Runs all T steps, each with its update, in one launch. A call that raises changes nothing."""
+        self.check_averaged()
         rate, schedule = (None, None) if lr is None else read_lr(lr)
         model = self.model(rate)
         batch = make_batch(self.form, model.stats, inputs, state, lengths, resets, targets, step_weights, schedule)

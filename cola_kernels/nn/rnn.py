@@ -107,7 +107,8 @@ class RNN(torch.nn.RNNBase):
 
     def _run(self, x: Tensor, batch_sizes: Tensor | None, hx: Tensor | None) -> tuple[Tensor, Tensor]:
         """The stack, on time-major inputs. It computes in fp32 at least, whatever type it returns."""
-        weights = [getattr(self, name) for name in self._flat_weights_names]
+        plain: dict[str, Any] = self._parameters  # quicker than getattr, which a pruned or computed weight needs
+        weights = [plain[name] if name in plain else getattr(self, name) for name in self._flat_weights_names]
         given, device = weights[0].dtype, weights[0].device
         dtype, returned = master_dtype(given), given
         if autocast := torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):

@@ -9,7 +9,7 @@ from cola_kernels.scan_job import Layer
 
 def check_loss_reaches_steps(layer: Layer, g: Tensor | None, g_n: Tensor | None) -> bool:
     """Returns whether the gradients settle the matter. Zeros do not, nor do sequences of one step."""
-    if layer.batch_sizes is None and len(layer.inputs) == 1:
+    if layer.batch_sizes is None and layer.inputs.shape[0] == 1:
         return False
     if layer.inputs.is_cuda and torch.cuda.is_current_stream_capturing():
         return False

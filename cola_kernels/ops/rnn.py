@@ -24,16 +24,16 @@ class Rule(NamedTuple):
 
 def _allocate(layer: Layer) -> tuple[Tensor, Tensor]:
     inputs, H = layer.inputs, layer.weights[1].shape[0]
-    outputs = inputs.new_empty((*inputs.shape[:-1], layer.directions * H))
-    return outputs, inputs.new_empty((layer.directions, layer.rows(), H))
+    outputs = inputs.new_empty(*inputs.shape[:-1], layer.directions * H)
+    return outputs, inputs.new_empty(layer.directions, layer.rows(), H)
 
 
 def _allocate_grads(layer: Layer, wanted: Sequence[bool]) -> Grads:
     empty, (H, D) = layer.inputs.new_empty, layer.weights[0].shape
     return Grads(
-        empty(layer.inputs.shape) if wanted[0] else None,
-        empty((layer.directions, layer.rows(), H)) if wanted[1] else None,
-        [empty(shape) for shape in ((H, D), (H, H), (H,)) * layer.directions] if wanted[2] else None,
+        empty(*layer.inputs.shape) if wanted[0] else None,
+        empty(layer.directions, layer.rows(), H) if wanted[1] else None,
+        [empty(*shape) for shape in ((H, D), (H, H), (H,)) * layer.directions] if wanted[2] else None,
     )
 
 
@@ -84,7 +84,9 @@ def _backward(
     if rule.stats is not None:
         if rule.unchecked and check_loss_reaches_steps(layer, g, g_n):
             rule.unchecked.zero_()
-        stats = rule.stats[rule.layer * layer.directions : (rule.layer + 1) * layer.directions]
+        stats, first = rule.stats, rule.layer * layer.directions
+        if stats.shape[0] > layer.directions:
+            stats = stats[first : first + layer.directions]
         _check_stats(stats, (layer.directions, len(GAIN), layer.weights[1].shape[0]), outputs)
         cola = Cola(stats, Settings(*rule.settings), rule.track)
     pick_passes(backend, outputs.device).backward(layer, outputs, g, g_n, cola, grads)
@@ -170,7 +172,7 @@ class _Differentiable(torch.autograd.Function):
         layer, rule = Layer(inputs, batch_sizes, h_0, weights, directions, relu), Rule(ctx.stats, ctx.unchecked, *rest)
         needs = ctx.needs_input_grad
         wanted = [needs[4], needs[5], any(needs[6:])]
-        if is_eager(outputs):
+        if eager := is_eager(outputs):
             grads = _backward(layer, backend, rule, outputs, g, g_n, wanted)
         else:
             flat = rnn_backward(*_detached(layer), backend, *rule, outputs.detach(), g, g_n, wanted)
@@ -181,8 +183,9 @@ class _Differentiable(torch.autograd.Function):
             weight_grads = []
             for direction in range(directions):
                 grad_xh, grad_hh, grad_bias = grads.weights[3 * direction : 3 * direction + 3]
-                biases = [grad_bias, grad_bias.clone()] if len(weights) == 4 * directions else []
-                weight_grads = [*weight_grads, grad_xh, grad_hh, *biases]
+                # Eager autograd copies a gradient that it is given twice; a compiled graph may hand over two views.
+                own = [grad_xh, grad_hh, grad_bias, grad_bias if eager else grad_bias.clone()]
+                weight_grads = weight_grads + own[: len(weights) // directions]
         return None, None, None, None, grads.inputs, grads.h_0, *weight_grads
 
 

@@ -72,7 +72,7 @@ def _read(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype,
 
 
 def _allocate(s: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return s.new_empty(s.shape), s.new_empty(len(PREV), *s.shape)
+    return s.new_empty(*s.shape), s.new_empty(len(PREV), *s.shape)
 
 
 def _execute(
