@@ -4,13 +4,17 @@ from cola_kernels import distributed, ops, reference
 from cola_kernels.checkpoint import load, save
 from cola_kernels.criticality import init_critical_, lyapunov_exponent
 from cola_kernels.diagnostics import Diagnosis, diagnose
+from cola_kernels.nn.conv_rnn import ConvRNN
 from cola_kernels.nn.convert import convert
+from cola_kernels.nn.egru import EGRU
 from cola_kernels.nn.ensemble import Ensemble
 from cola_kernels.nn.online_rnn import OnlineRNN
 from cola_kernels.nn.rnn import RNN
 
 __all__ = [
+    "EGRU",
     "RNN",
+    "ConvRNN",
     "Diagnosis",
     "Ensemble",
     "OnlineRNN",

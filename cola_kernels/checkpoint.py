@@ -80,13 +80,16 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, dict[str, str]]
         raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu") -> Any:
-    """The model that `save` wrote, ready to go on learning."""
+def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu", **modules: torch.nn.Module) -> Any:
+    """The model that `save` wrote, ready to go on learning.
+
+    A file holds no code, so a part that the user built is passed in and gets its saved weights: `encoder=module`.
+    """
     with _opened(path) as (file, metadata):
         if (kind := _kinds.get(metadata["kind"])) is None:
             raise ValueError(f"it holds a {metadata['kind']!r}, expected one of {', '.join(_kinds)}")
         with torch.device("meta"):
-            net = getattr(kind, "from_config", kind)(**json.loads(metadata["config"]))
+            net = getattr(kind, "from_config", kind)(**json.loads(metadata["config"]) | modules)
         net.load_state_dict({name: file.get_tensor(name).clone() for name in file.offset_keys()}, assign=True)
     return net.to(device)
 

@@ -53,6 +53,13 @@ def check_setting(name: str, value: float, max_slope: float = 1.0) -> float:
     return float(value)
 
 
+def not_a_parameter(name: str) -> ValueError:
+    return ValueError(
+        f"{name!r} is no longer a Parameter of the layer, so it cannot be updated in place; "
+        "remove the pruning or parametrisation"
+    )
+
+
 def master_dtype(dtype: torch.dtype | None) -> torch.dtype:
     """Weights and statistics are never narrower than fp32, where one step's small update would be rounded away."""
     dtype = dtype or torch.get_default_dtype()

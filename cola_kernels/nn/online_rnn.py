@@ -9,7 +9,7 @@ from cola_kernels import checkpoint
 from cola_kernels.job import NORMS, STATE, STATS, Design, Model
 from cola_kernels.nn import calls, cells, pooling
 from cola_kernels.nn.arguments import Data, Form, check_rate, check_state, make_batch, read_lr
-from cola_kernels.nn.base import OnlineModule, Result, check_size, master_dtype, one_of
+from cola_kernels.nn.base import OnlineModule, Result, check_size, master_dtype, not_a_parameter, one_of
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.ops.online import Request
 
@@ -206,10 +206,7 @@ class OnlineRNN(OnlineModule):
         try:
             weights = [parameters[name] for name in self._weight_names]
         except KeyError as missing:
-            raise ValueError(
-                f"{missing} is no longer a Parameter of the layer, so it cannot be updated in place; "
-                "remove the pruning or parametrisation"
-            ) from None
+            raise not_a_parameter(missing.args[0]) from None
         settings = self.settings if lr is None else self.settings._replace(lr=lr)
         return Model(weights, buffers["stats"], buffers["norms"], buffers["neurons"], settings)
 

@@ -30,8 +30,11 @@ def diverged(members: list[int]) -> FloatingPointError:
     )
 
 
-def check_values(batch: Batch, design: Design, batch_first: bool) -> None:
-    """Raises a ValueError that names the first value which no back end accepts. Padding may hold anything."""
+def check_values(batch: Batch, design: Design, batch_first: bool, images: Tensor | None = None) -> None:
+    """Raises a ValueError that names the first value which no back end accepts. Padding may hold anything.
+
+    `images`, frames [T, B, C, Y, X] or stills [B, C, Y, X], takes the place of the batch's inputs.
+    """
     steps, _ = batch.size(design.tokens)
     in_range = f"a finite value within +-{LIMIT:g}"
 
@@ -55,7 +58,9 @@ def check_values(batch: Batch, design: Design, batch_first: bool) -> None:
 
     if batch.lengths is not None:
         refuse("lengths", batch.lengths, within(batch.lengths, 0, steps), f"0 to T = {steps}")
-    if design.tokens:
+    if images is not None:
+        refuse("inputs", images, within(images, -LIMIT, LIMIT), in_range, -5 if images.dim() == 5 else None)
+    elif design.tokens:
         last = design.input_size - 1
         refuse("inputs", batch.inputs, within(batch.inputs, 0, last), f"a token id from 0 to {last}", -2)
     else:

@@ -1,0 +1,94 @@
+"""EGRU and ConvRNN under autograd, with copies of one of our nets' weights, and their training by BPTT."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, cross_entropy, linear
+
+import cola_kernels as ck
+
+
+def _trained(values: Tensor) -> nn.Parameter:
+    return nn.Parameter(values.detach().clone())
+
+
+def spike(gap: Tensor, height: float = 1.0) -> Tensor:
+    return _Spike.apply(gap, height)
+
+
+class _Spike(torch.autograd.Function):
+    """A step whose slope is taken to be a triangle."""
+
+    @staticmethod
+    def forward(ctx, gap: Tensor, height: float) -> Tensor:
+        ctx.save_for_backward(gap)
+        ctx.height = height
+        return (gap > 0).to(gap.dtype)
+
+    @staticmethod
+    def backward(ctx, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * (1 - ctx.saved_tensors[0].abs()).relu_().mul_(ctx.height), None
+
+
+class EGRU(nn.Module):
+    def __init__(self, net: ck.EGRU, compiled: bool = False) -> None:
+        super().__init__()
+        self.V, self.W, self.b = map(_trained, net.weight.split([net.hidden_size, net.input_size, 1]))
+        self.readout, self.threshold, self.kappa = _trained(net.readout), net.threshold, net.readout_decay
+        self.run_step = torch.compile(self.step, dynamic=False) if compiled else self.step
+
+    def step(self, drive: Tensor, y: Tensor, r: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = [2 * y.shape[1], y.shape[1]]
+        (gates, candidate), (recurrent_gates, m) = drive.split(sizes, 1), (y @ self.V).split(sizes, 1)
+        z, f = torch.sigmoid(gates + recurrent_gates).chunk(2, 1)
+        v = torch.lerp(torch.tanh(torch.addcmul(candidate, f, m)), c, z)
+        k = spike(v - self.threshold, 0.7)
+        y = k * v
+        return y, torch.lerp(y, r, self.kappa), torch.addcmul(v, k, self.threshold, value=-1)
+
+    def forward(self, x: Tensor, state: tuple[Tensor, ...] | None = None) -> Tensor:
+        """`state` is y, r and c."""
+        state, traces = state or tuple(x.new_zeros(3, x.shape[1], len(self.V))), []
+        for drive in linear(x, self.W.T, self.b[0]).unbind():
+            state = self.run_step(drive, *state)
+            traces.append(state[1])
+        return linear(torch.stack(traces), self.readout[:, :-1], self.readout[:, -1])
+
+
+class ConvRNN(nn.Module):
+    """Channels last, and with the encoder and the input convolution run once for all steps."""
+
+    def __init__(self, net: ck.ConvRNN) -> None:
+        super().__init__()
+        kernels = net.weight.permute(0, 3, 1, 2).split([net.hidden_channels, net.feature_channels], 1)
+        self.K_hh, self.K_xh, self.b, self.readout = map(_trained, (*kernels, net.bias, net.readout))
+        self.encoder, self.steps = copy.deepcopy(net.encoder), net.steps
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor, h: Tensor | None = None) -> Tensor:
+        features = self.encoder(images.flatten(0, -4).contiguous(memory_format=torch.channels_last))
+        drive, means = conv2d(features, self.K_xh, self.b, padding=1), []
+        for now in [drive] * self.steps if images.dim() == 4 else drive.split(images.shape[1]):
+            x = now if h is None else now + conv2d(h, self.K_hh, padding=1)
+            h = 2 * torch.sigmoid(2 * x) - 1  # tanh, in the faster form that ck.ConvRNN uses
+            means.append(h.permute(0, 2, 3, 1).mean((1, 2)))
+        return linear(torch.stack(means), self.readout[:, :-1], self.readout[:, -1])
+
+
+def loss_at_every_step(outputs: Tensor, y: Tensor) -> Tensor:
+    return cross_entropy(outputs.flatten(0, 1), y.repeat(len(outputs)))
+
+
+def bptt(net: ck.EGRU | ck.ConvRNN, x: Tensor, y: Tensor, **options: bool) -> Callable[[], None]:
+    """One training call with plain SGD, the cheapest optimiser."""
+    model = (EGRU if isinstance(net, ck.EGRU) else ConvRNN)(net, **options)
+    optimiser, x = torch.optim.SGD(model.parameters(), 1e-3), x.float()
+
+    def train() -> None:
+        optimiser.zero_grad()
+        loss_at_every_step(model(x), y).backward()
+        optimiser.step()
+
+    return train
