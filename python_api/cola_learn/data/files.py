@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -72,6 +73,42 @@ def read_file(path: Path) -> File:
     """One file, which may be gzipped."""
     with path.open("rb") as stream:
         return _read(str(path), stream)
+
+
+def walk(source: Path, pattern: str) -> Iterator[tuple[tuple[str, ...], File]]:
+    """Every file in or below `source`, a folder or an archive, whose lower-case path ends in the regular expression.
+
+    Yields the expression's groups and the file. Of files with the same groups, such as an archive's and its unpacked
+    copy, only the first counts.
+    """
+    if not source.exists():
+        raise FileNotFoundError(f"there is no file or folder {source}")
+    ending, seen = re.compile(rf"(?:^|/){pattern}(?:\.gz)?$"), set()
+
+    def wanted(name: str) -> tuple[str, ...] | None:
+        match = ending.search(name.lower())
+        if match is None or match.groups() in seen:
+            return None
+        seen.add(match.groups())
+        return match.groups()
+
+    def search(name: str, stream: IO[bytes], depth: int) -> Iterator[tuple[tuple[str, ...], File]]:
+        with _naming(name):
+            for path, member in _members(name, stream):
+                if _is_archive(PurePosixPath(path).name) and depth:
+                    yield from search(f"{name}/{path}", member, depth - 1)
+                elif groups := wanted(path):
+                    yield groups, _read(f"{name}/{path}", member)
+
+    paths = [source]
+    if source.is_dir():
+        paths = [path for depth in range(MOST_DEPTH + 1) for path in sorted(source.glob("*/" * depth + "*"))]
+    for path in paths:
+        if groups := wanted(path.as_posix()):
+            yield groups, read_file(path)
+    for path in [path for path in paths if _is_archive(path.name) and path.is_file()]:
+        with path.open("rb") as stream:
+            yield from search(str(path), stream, 1)
 
 
 def _read(name: str, stream: IO[bytes]) -> File:

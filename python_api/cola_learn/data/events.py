@@ -1,0 +1,80 @@
+"""Event data sets, as counts of events in time bins."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cola_learn.data import event_formats
+from cola_learn.data.event_formats import Recording
+from cola_learn.data.mnist import Arrays
+
+
+class EventSet(NamedTuple):
+    read: Callable[[Path], Iterator[Recording]]
+    files: str  # an example, for messages
+    sensor: tuple[int, int, int]  # polarities, rows and columns
+    classes: int
+    steps: int
+    pool: int  # this many neighbouring rows, and as many columns, count as one
+    duration: int | None  # microseconds that the steps cover, the last taking any later event; None for its own
+
+
+EVENT_SETS = {
+    "n-mnist": EventSet(event_formats.n_mnist, "Train/5/00001.bin", (2, 34, 34), 10, 30, 2, 300_000),
+    "shd": EventSet(event_formats.shd, "shd_train.h5", (1, 1, 700), 20, 100, 5, 1_000_000),
+    "dvs-gesture": EventSet(
+        event_formats.dvs_gesture, "user01_led/0.npy or user01_led.aedat", (2, 128, 128), 11, 60, 4, None
+    ),
+    "dvs-cifar10": EventSet(
+        event_formats.dvs_cifar10, "cifar10_cat_0.aedat or .aedat4", (2, 128, 128), 10, 20, 4, None
+    ),
+}
+
+
+def read_events(name: str, source: Path, *, steps: int | None = None, pool: int | None = None) -> Arrays:
+    """Counts [N, steps, polarities, rows, columns], in the narrowest unsigned type that holds them. No event is lost.
+
+    `name` is a key of EVENT_SETS. `source` is a folder or an archive.
+    """
+    if name not in EVENT_SETS:
+        raise ValueError(f"name is {name!r}, expected one of {', '.join(EVENT_SETS)}")
+    kind = EVENT_SETS[name]
+    kind = kind._replace(steps=kind.steps if steps is None else steps, pool=kind.pool if pool is None else pool)
+    if min(kind.steps, kind.pool) < 1:
+        raise ValueError(f"got {steps=} and {pool=}, expected at least 1")
+    found = [(each.train, each.order, each.label, count_events(each, kind)) for each in kind.read(source)]
+    found.sort(key=lambda entry: entry[:2])
+    arrays = []
+    for train in (True, False):
+        part = [entry[2:] for entry in found if entry[0] == train]
+        if not part:
+            split = "training" if train else "test"
+            raise FileNotFoundError(f"{source} holds no {split} recordings of {name}, expected files like {kind.files}")
+        labels, counts = zip(*part, strict=True)
+        arrays += [np.stack(counts), np.array(labels)]
+    return Arrays(*arrays)
+
+
+def count_events(recording: Recording, kind: EventSet) -> np.ndarray:
+    if not 0 <= recording.label < kind.classes:
+        raise ValueError(f"{recording.file} has class {recording.label}, expected 0 to {kind.classes - 1}")
+    P, Y, X = kind.sensor
+    shape = kind.steps, P, -(-Y // kind.pool), -(-X // kind.pool)
+    if not len(recording.t):
+        return np.zeros(shape, np.uint8)
+    for name, size in zip("tpyx", (np.inf, P, Y, X), strict=True):
+        values = getattr(recording, name)
+        if len(values) != len(recording.t) or not 0 <= values.min() <= values.max() < size:
+            raise ValueError(
+                f"{recording.file} is damaged or from another sensor: its {name} runs from {values.min()} to "
+                f"{values.max()} over {len(values)} events, expected at least 0 and less than {size}"
+            )
+    t, p, y, x = (getattr(recording, name).astype(np.int64) for name in "tpyx")
+    if kind.duration is None:
+        t -= t.min()
+    step = np.minimum(t * kind.steps // (kind.duration or t.max() + 1), kind.steps - 1)
+    cells = ((step * P + p) * shape[2] + y // kind.pool) * shape[3] + x // kind.pool
+    counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+    return counts.astype(np.min_scalar_type(counts.max()))

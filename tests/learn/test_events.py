@@ -1,0 +1,98 @@
+"""The event readers, on real N-MNIST and on small files in each set's official formats."""
+
+import re
+import shutil
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+
+from cola_learn.data.events import EVENT_SETS, read_events
+from tests.learn import event_files
+from tests.support import data_folder
+
+tonic = pytest.importorskip("tonic", reason="needs the events extra")
+
+SAMPLES = [(True, 3), (True, 0), (True, 9), (False, 1), (False, 8)]
+FORMATS = [
+    ("n-mnist", event_files.n_mnist, "*.bin"),
+    ("shd", event_files.shd, "*.h5"),
+    ("dvs-gesture", event_files.ibm_gesture, "*.aedat"),
+    ("dvs-gesture", event_files.tonic_gesture, "*.npy"),
+    ("dvs-cifar10", event_files.cifar_aedat2, "*.aedat"),
+    ("dvs-cifar10", event_files.cifar_aedat4, "*.aedat4"),
+]
+every_format = pytest.mark.parametrize(("name", "write", "files"), FORMATS, ids=[f[1].__name__ for f in FORMATS])
+
+
+@every_format
+def test_every_event_is_counted_in_its_own_bin(name, write, files, tmp_path):
+    write(tmp_path, SAMPLES)
+    x_train, y_train, x_test, y_test = read_events(name, tmp_path)
+    assert (y_train.tolist(), y_test.tolist()) == ([3, 0, 9], [1, 8])
+    kind = EVENT_SETS[name]
+    for seed, (counts, label) in enumerate(zip([*x_train, *x_test], [*y_train, *y_test], strict=True)):
+        t, p, y, x = event_files.recording(label, seed, kind.sensor[2])
+        points = np.array([t, 0 * p, 0 * y, x] if name == "shd" else [t, p, y, x]).T
+        ends = kind.duration or t.max() + 1, kind.sensor[0], *(kind.pool * np.array(counts.shape[2:]))
+        np.testing.assert_array_equal(counts, np.histogramdd(points, counts.shape, [(0, end) for end in ends])[0])
+
+
+@every_format
+@pytest.mark.parametrize("keep", [0, 0.501])
+def test_an_empty_or_truncated_file_is_named(name, write, files, keep, tmp_path):
+    write(tmp_path, SAMPLES)
+    path = min(tmp_path.rglob(files))
+    path.write_bytes(path.read_bytes()[: int(keep * path.stat().st_size) // 40 * 40 + 2 * bool(keep)])
+    with pytest.raises(ValueError, match=re.escape(f"{path} is empty, cut short or not")):
+        read_events(name, tmp_path)
+
+
+def test_archives_and_their_unpacked_copies_give_each_recording_once(tmp_path):
+    event_files.n_mnist(tmp_path / "set", SAMPLES)
+    expected = read_events("n-mnist", tmp_path / "set")
+    for split in ("Train", "Test"):
+        shutil.make_archive(tmp_path / "set" / split.lower(), "zip", tmp_path / "set", split)
+    shutil.rmtree(tmp_path / "set" / "Test")
+    event_files.put(tmp_path / "set" / "__MACOSX" / "Train" / "3" / "._00007.bin", b"junk")
+    np.testing.assert_equal(read_events("n-mnist", tmp_path / "set"), expected)
+    whole = shutil.make_archive(tmp_path / "whole", "gztar", tmp_path / "set")
+    np.testing.assert_equal(read_events("n-mnist", tmp_path / whole), expected)
+
+
+def test_counts_above_255_are_kept(tmp_path):
+    event_files.n_mnist(tmp_path, SAMPLES)
+    (tmp_path / "Train" / "3" / "00000.bin").write_bytes(bytes(5 * 1000))
+    assert read_events("n-mnist", tmp_path, steps=1, pool=34).x_train.sum((1, 2, 3, 4)).tolist() == [1000, 300, 300]
+
+
+def test_another_sensors_file_a_missing_split_and_a_missing_table_are_named(tmp_path):
+    event_files.n_mnist(tmp_path, SAMPLES[:3])
+    with pytest.raises(FileNotFoundError, match="holds no test recordings of n-mnist"):
+        read_events("n-mnist", tmp_path)
+    event_files.put(tmp_path / "Test" / "1" / "00001.bin", bytes([200, 1, 0, 0, 0]))
+    with pytest.raises(ValueError, match=r"00001\.bin is damaged or from another sensor: its x runs from 200"):
+        read_events("n-mnist", tmp_path)
+    event_files.ibm_gesture(tmp_path, SAMPLES)
+    (tmp_path / "user01_led001_labels.csv").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no user01_led001_labels\.csv"):
+        read_events("dvs-gesture", tmp_path)
+
+
+def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ModuleNotFoundError, match=re.escape("cola-kernels[events]")):
+        read_events("shd", tmp_path)
+
+
+def test_real_n_mnist_equals_tonics_own_frames():
+    archive = data_folder("nmnist") / "nmnist_small.tar.xz"
+    x_train, y_train, x_test, _ = read_events("n-mnist", archive, pool=1)
+    assert (x_train.shape, len(x_test)) == ((500, 30, 2, 34, 34), 100)
+    assert y_train[:8].tolist() == [5, 0, 4, 1, 9, 2, 1, 3]  # MNIST's first labels
+    with tarfile.open(archive) as tar:
+        raw = tonic.io.read_mnist_file(tar.extractfile(tar.next()), tonic.datasets.NMNIST.dtype, is_stream=True)
+    frames = tonic.transforms.ToFrame((34, 34, 2), time_window=10_000, start_time=0)(raw)
+    np.testing.assert_array_equal(x_train[0, :29], frames[:29])
+    assert x_train[0].sum() == len(raw)
