@@ -92,10 +92,9 @@ class Targets:
     def __init__(self, part: Batch, live: Tensor | None, design: Design, like: Tensor) -> None:
         assert part.targets is not None
         (T, B), K, self.classes = part.inputs.shape[:2], design.output_size, design.loss == "cross_entropy"
-        known: Tensor
         if self.classes:
             ids = part.targets.long().expand(T, B)[..., None]
-            known, y = ids != NO_CLASS, like.new_zeros(T, B, K).scatter_(2, ids.clamp(0, K - 1), 1.0)
+            known, y = ids.ne(NO_CLASS), like.new_zeros(T, B, K).scatter_(2, ids.clamp(0, K - 1), 1.0)
         else:
             y = part.targets.to(like.dtype).expand(T, B, K)
             known = ~y.isnan()
