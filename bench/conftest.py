@@ -22,7 +22,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.fixture
-def measure(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Measure:
+def show(request: pytest.FixtureRequest) -> Callable[[Table], None]:
+    """show(table) has a table printed and recorded when the run ends."""
+
+    def enter(table: Table) -> None:
+        tables = _tables.setdefault(request.path.stem.removeprefix("test_"), [])
+        if not any(table is known for known in tables):
+            tables.append(table)
+
+    return enter
+
+
+@pytest.fixture
+def measure(benchmark: BenchmarkFixture, show: Callable[[Table], None]) -> Measure:
     """measure(table, case, contender, call, per) enters and returns the median time of `call` over `per`."""
 
     def run(table: Table, case: str, contender: str, call: Callable[[], Any], per: int = 1) -> float:
@@ -30,9 +42,7 @@ def measure(benchmark: BenchmarkFixture, request: pytest.FixtureRequest) -> Meas
         benchmark(call)
         microseconds = benchmark.stats.stats.median * 1e6 / per
         table.add(case, contender, microseconds)
-        tables = _tables.setdefault(request.path.stem.removeprefix("test_"), [])
-        if not any(table is known for known in tables):
-            tables.append(table)
+        show(table)
         return microseconds
 
     return run

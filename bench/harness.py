@@ -56,18 +56,20 @@ class Table:
         row[contender] = min(microseconds, row.get(contender, microseconds))
 
     def markdown(self) -> str:
-        ours, *peers = dict.fromkeys(name for row in self.times.values() for name in row)
+        timed = list(dict.fromkeys(name for row in self.times.values() for name in row))
+        ours, peers = timed[0] if timed else "", timed[1:]
         extra = list(dict.fromkeys(name for row in self.notes.values() for name in row))
         ratios: dict[str, list[float]] = {peer: [] for peer in peers}
-        lines = [["case", ours, *peers, *extra], ["---"] * (2 + len(peers) + len(extra))]
-        for case, row in self.times.items():
+        lines = [["case", *timed, *extra], ["---"] * (1 + len(timed) + len(extra))]
+        for case in self.times | self.notes:
+            row = self.times.get(case, {})
             cells = {name: f"{float(f'{time:.3g}'):g}" for name, time in row.items()}
             for peer in peers:
                 if peer in row and ours in row:
                     ratios[peer].append(row[peer] / row[ours])
                     cells[peer] += f" ({ratios[peer][-1]:.1f}x)"
             cells |= self.notes.get(case, {})
-            lines.append([case, *(cells.get(name, "") for name in (ours, *peers, *extra))])
+            lines.append([case, *(cells.get(name, "") for name in (*timed, *extra))])
         means = [f"{statistics.geometric_mean(each):.1f}x" if each else "" for each in ratios.values()]
         if any(means) and len(self.times) > 1:
             lines.append(["geometric mean", "", *means, *[""] * len(extra)])
