@@ -17,6 +17,7 @@ Array view(py::handle tensor);
 // `threads` is torch.get_num_threads(). After a kernel was interrupted, throw py::error_already_set().
 Runtime runtime(int threads);
 
+void bind_forecast(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_online(py::module_& module);
 void bind_rnn(py::module_& module);

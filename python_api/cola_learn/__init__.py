@@ -1,1 +1,25 @@
 """Tasks, data sets, estimators and the command, on top of cola_kernels."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cola_learn.estimators.classifier import SequenceClassifier
+    from cola_learn.estimators.forecaster import Forecaster
+
+__all__ = ["Forecaster", "SequenceClassifier"]
+
+# Imported on first use, since only they need scikit-learn.
+_ESTIMATORS = {
+    "Forecaster": "cola_learn.estimators.forecaster",
+    "SequenceClassifier": "cola_learn.estimators.classifier",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ESTIMATORS:
+        raise AttributeError(f"module 'cola_learn' has no attribute {name!r}")
+    if find_spec("sklearn") is None:
+        raise ModuleNotFoundError(f"cola_learn.{name} needs scikit-learn: pip install 'cola-kernels[learn]'")
+    return getattr(import_module(_ESTIMATORS[name]), name)

@@ -108,7 +108,7 @@ def test_saturated_units_give_a_finite_exponent():
     [
         (lambda: ck.OnlineRNN(3, 64, 2), -0.05),
         (lambda: ck.OnlineRNN(3, 32, 2, num_layers=2, gain=5), -0.7),
-        (lambda: nn.RNN(3, 32, bidirectional=True), 0.0),
+        (lambda: ck.RNN(3, 32, bidirectional=True), 0.0),
         (lambda: nn.RNN(3, 32, nonlinearity="relu"), -0.05),
     ],
 )
