@@ -29,7 +29,7 @@ class Form(NamedTuple):
 def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     """Shares the caller's memory wherever a back end can read it as it is."""
     if not isinstance(value, Tensor):
-        value = _from_numpy(name, np.asarray(value)).to(device)
+        value = from_numpy(name, np.asarray(value)).to(device)
     elif value.device != device:
         raise ValueError(f"{name} is on {value.device}, expected {device} like the layer; use {name}.to('{device}')")
     if value.dtype not in _READABLE:
@@ -41,10 +41,10 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     return value.resolve_neg()
 
 
-def _from_numpy(name: str, array: np.ndarray) -> Tensor:
+def from_numpy(name: str, array: np.ndarray) -> Tensor:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} holds {array.dtype}, expected a tensor or an array of real numbers")
-    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+    if not array.dtype.isnative or not array.flags.aligned or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.flags.writeable:
         return torch.from_numpy(array)

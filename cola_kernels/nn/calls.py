@@ -3,11 +3,15 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cola_kernels.cpu.online import run_short
 from cola_kernels.job import Batch, Design, Model, Results
+from cola_kernels.nn.arguments import from_numpy
 from cola_kernels.nn.base import CapturedResult, Result
+from cola_kernels.ops.backends import is_eager
 from cola_kernels.ops.faults import raise_faults
 from cola_kernels.ops.online import Request
 from cola_kernels.ops.online_op import run
@@ -32,6 +36,21 @@ class LossOfInputs(torch.autograd.Function):
 def as_given(tensor: Tensor | None, batch_first: bool) -> Any:
     """[..., T, B, n] in the caller's order."""
     return tensor.transpose(-3, -2) if batch_first and tensor is not None else tensor
+
+
+def try_short(
+    design: Design, model: Model, inputs: Any, targets: Any, state: Any, batch_first: bool, backend: str
+) -> tuple[Tensor, Any, Tensor] | None:
+    """The quick way for a few steps on the CPU, where it applies: see `cpu.online.run_short`."""
+    if backend not in ("auto", "cpp") or torch.compiler.is_compiling() or not model.stats.is_cpu:
+        return None
+    if type(inputs) is np.ndarray:
+        inputs = from_numpy("inputs", inputs)
+    if type(targets) is np.ndarray:
+        targets = from_numpy("targets", targets)
+    if not is_eager(inputs) or inputs.requires_grad:
+        return None
+    return run_short(design, model, inputs, targets, state, batch_first)
 
 
 def learn(design: Design, models: list[Model], batch: Batch, request: Request) -> Result:

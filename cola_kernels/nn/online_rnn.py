@@ -12,6 +12,7 @@ from cola_kernels.nn.arguments import Data, Form, check_rate, check_state, make_
 from cola_kernels.nn.base import OnlineModule, Result, check_size, master_dtype, not_a_parameter, one_of
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.ops.online import Request
+from cola_kernels.reference import Settings
 
 MAX_LAYERS = 256
 
@@ -136,9 +137,13 @@ class OnlineRNN(OnlineModule):
         """Runs all T steps, each with its update, in one launch. A call that raises changes nothing."""
         self.check_averaged()
         rate, schedule = (None, None) if lr is None else read_lr(lr)
-        model = self.model(rate)
+        model, batch_first = self.model(rate), self.form.batch_first
+        if lengths is resets is step_weights is schedule is None and targets is not None and return_outputs:
+            short = calls.try_short(self.design, model, inputs, targets, state, batch_first, self.backend)
+            if short:
+                return Result(*short)
         batch = make_batch(self.form, model.stats, inputs, state, lengths, resets, targets, step_weights, schedule)
-        request = Request(self.backend, self.form.batch_first, False, bool(return_outputs))
+        request = Request(self.backend, batch_first, False, bool(return_outputs))
         return calls.learn(self.design, [model], batch, request)
 
     def forward(
@@ -146,6 +151,10 @@ class OnlineRNN(OnlineModule):
     ) -> tuple[Tensor, Tensor]:
         """The outputs and the new state, without learning."""
         model, batch_first = self.model(), self.form.batch_first
+        if lengths is resets is None:
+            short = calls.try_short(self.design, model, inputs, None, state, batch_first, self.backend)
+            if short:
+                return short[0], short[2]
         batch = make_batch(self.form, model.stats, inputs, state, lengths, resets)
         results = calls.infer(self.design, [model], batch, Request(self.backend, batch_first, False))
         return calls.as_given(results.outputs, batch_first), results.state
@@ -207,7 +216,7 @@ class OnlineRNN(OnlineModule):
             weights = [parameters[name] for name in self._weight_names]
         except KeyError as missing:
             raise not_a_parameter(missing.args[0]) from None
-        settings = self.settings if lr is None else self.settings._replace(lr=lr)
+        settings = self.settings if lr is None else Settings(lr, *self.settings[1:])
         return Model(weights, buffers["stats"], buffers["norms"], buffers["neurons"], settings)
 
     @classmethod

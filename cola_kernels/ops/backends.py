@@ -14,6 +14,7 @@ from cola_kernels.scan_job import Passes
 BACKENDS = ("auto", "triton", "cpp", "reference")
 
 
+@cache
 def pick_backend(backend: str, device: torch.device) -> str:
     """Resolves "auto" for tensors on `device`."""
     if backend == "auto":

@@ -14,6 +14,12 @@ namespace py = pybind11;
 // A view of a CPU torch tensor, or an absent Array for None. Valid while the caller keeps the tensor alive.
 Array view(py::handle tensor);
 
+// Whether this is exactly a torch.Tensor, and its memory holds its values as they are.
+bool is_plain(py::handle object);
+
+// An uninitialised tensor with the array's shape and floating-point type. The array becomes its contiguous view.
+py::object new_tensor(Array& array, bool swap_first_axes = false);
+
 // `threads` is torch.get_num_threads(). After a kernel was interrupted, throw py::error_already_set().
 Runtime runtime(int threads);
 

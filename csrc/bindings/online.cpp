@@ -66,35 +66,107 @@ Results read_results(const Fields& f, const Design& d, Type type, Index M, const
   return r;
 }
 
-py::list run(py::handle design, const py::list& models, py::handle batch, py::handle results, int threads) {
+// A job without its batch and results. The models point into `weights`.
+Job read_models(py::handle design, const py::list& models, std::vector<void*>& weights) {
   const Design d = read_design(Fields(design, 8));
   const Index M = models.size();
   require(M >= 1, "the list of models");
   const Fields first(models[0], 5);
-  const Type type = view(first[1]).type;
-  require((type == Type::f32 || type == Type::f64) && Index(py::len(first[0])) == d.L + 1, "the model");
+  Job job{d, view(first[1]).type, {}, {}, {}};
+  require((job.type == Type::f32 || job.type == Type::f64) && Index(py::len(first[0])) == d.L + 1, "the model");
+  weights.resize(M * (d.L + 1));
+  for (Index m = 0; m < M; ++m) {
+    job.models.push_back(read_model(Fields(models[m], 5), d, job.type, &weights[m * (d.L + 1)]));
+  }
+  return job;
+}
 
-  Job job{d, type, {}, read_batch(Fields(batch, 8), d, type, M), {}};
-  job.results = read_results(Fields(results, 6), d, type, M, job.batch);
-  std::vector<void*> weights(M * (d.L + 1));
-  for (Index m = 0; m < M; ++m)
-    job.models.push_back(read_model(Fields(models[m], 5), d, type, &weights[m * (d.L + 1)]));
-
+void launch(const Job& job, int threads, Fault* faults) {
   const Runtime allowed = runtime(threads);
   Watch watch(allowed);
-  std::vector<Fault> faults(M, kOk);
   {
     const py::gil_scoped_release unlocked;
-    with_isa([&](auto isa) { run_online<isa()>(job, allowed, watch, faults.data()); });
+    with_isa([&](auto isa) { run_online<isa()>(job, allowed, watch, faults); });
   }
   if (watch.stopped()) throw py::error_already_set();
+}
+
+py::list run(py::handle design, const py::list& models, py::handle batch, py::handle results, int threads) {
+  std::vector<void*> weights;
+  Job job = read_models(design, models, weights);
+  const Index M = models.size();
+  job.batch = read_batch(Fields(batch, 8), job.design, job.type, M);
+  job.results = read_results(Fields(results, 6), job.design, job.type, M, job.batch);
+  std::vector<Fault> faults(M, kOk);
+  launch(job, threads, faults.data());
   py::list codes(M);
   for (Index m = 0; m < M; ++m) codes[m] = int(faults[m]);
   return codes;
 }
 
+// Beyond this, a call's fixed cost no longer matters.
+constexpr Index kMostShortSteps = 256;
+
+// False unless the arguments are just what the layer's own checks would accept and pass on as they are.
+bool read_short(Job& job, py::handle inputs, py::handle targets, py::handle state, bool batch_first) {
+  const Design& d = job.design;
+  const auto sequence = [&](py::handle tensor, Array& array, bool ids, Index features) {
+    if (!is_plain(tensor)) return false;
+    const Array given = view(tensor);
+    if (given.rank != 3 - ids ||
+        (ids ? given.type == Type::f32 || given.type == Type::f64 : given.shape[2] != features))
+      return false;
+
+    array = given;
+    if (batch_first) std::swap(array.shape[0], array.shape[1]), std::swap(array.stride[0], array.stride[1]);
+    array = array.repeated(1);
+    return true;
+  };
+  Batch& batch = job.batch;
+  if (d.L > 1 || !sequence(inputs, batch.inputs, d.tokens, d.D)) return false;
+  const Index T = batch.T = batch.inputs.shape[1], B = batch.B = batch.inputs.shape[2];
+  if (T < 1 || T > kMostShortSteps || B < 1 || B >= 1 << 30) return false;
+  if (!targets.is_none() &&
+      !(sequence(targets, batch.targets, d.classes, d.K) && batch.targets.shape[1] == T && batch.targets.shape[2] == B))
+    return false;
+  if (state.is_none()) return true;
+  if (!is_plain(state) || view(state).rank != 4) return false;
+  batch.state = per_model(state, "state", 1, {1, d.state_rows(), B, d.H});
+  return batch.state.type == job.type;
+}
+
+// The outputs, the loss and the state; or None, with nothing changed, where the general path has to take over.
+py::object run_short(py::handle design, const py::list& models, py::handle inputs, py::handle targets, py::handle state,
+                     bool batch_first, int threads) {
+  std::vector<void*> weights;
+  Job job;
+  try {
+    job = read_models(design, models, weights);
+    if (models.size() != 1 || !read_short(job, inputs, targets, state, batch_first)) return py::none();
+  } catch (const std::exception&) {
+    return py::none();
+  }
+  const Design& d = job.design;
+  const auto result = [&](Array& array, std::initializer_list<Index> shape, bool swap_first_axes = false) {
+    array = {true, nullptr, job.type, int(shape.size())};
+    std::copy(shape.begin(), shape.end(), array.shape);
+    const py::object tensor = new_tensor(array, swap_first_axes);
+    array = array.repeated(1);
+    return tensor;
+  };
+  const py::tuple tensors = py::make_tuple(result(job.results.outputs, {job.batch.T, job.batch.B, d.K}, batch_first),
+                                           job.batch.targets ? result(job.results.loss, {}) : py::none(),
+                                           result(job.results.state, {1, d.state_rows(), job.batch.B, d.H}));
+  Fault fault = kOk;
+  launch(job, threads, &fault);
+  return fault == kOk ? py::object(tensors) : py::none();
+}
+
 }  // namespace
 
-void bind_online(py::module_& module) { module.def("run_online", run); }
+void bind_online(py::module_& module) {
+  module.def("run_online", run);
+  module.def("run_online_short", run_short);
+}
 
 }  // namespace cola

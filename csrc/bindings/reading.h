@@ -37,11 +37,7 @@ inline void require(bool condition, const char* name) {
 inline Array per_model(py::handle tensor, const char* name, Index M, std::initializer_list<Index> shape) {
   Array array = view(tensor);
   if (!array) return array;
-  if (array.rank == int(shape.size())) {
-    std::copy_backward(array.shape, array.shape + array.rank, array.shape + array.rank + 1);
-    std::copy_backward(array.stride, array.stride + array.rank, array.stride + array.rank + 1);
-    array.shape[0] = M, array.stride[0] = 0, ++array.rank;
-  }
+  if (array.rank == int(shape.size())) array = array.repeated(M);
   require(array.rank == int(shape.size()) + 1 && array.shape[0] == M &&
               std::equal(shape.begin(), shape.end(), array.shape + 1),
           name);

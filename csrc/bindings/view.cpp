@@ -1,5 +1,7 @@
-// Reads a tensor's address, shape and strides through DLPack's C exchange table (DLPack 1.3). That costs tens of
-// nanoseconds and needs none of torch's headers, so one build serves every torch version.
+// Reads and makes tensors through DLPack's C exchange table (DLPack 1.3). That costs tens of nanoseconds and needs
+// none of torch's headers, so one build serves every torch version.
+#include <cstdlib>
+
 #include "bindings/bindings.h"
 
 namespace cola {
@@ -14,10 +16,19 @@ struct DLTensor {
   std::uint64_t byte_offset;
 };
 
+struct DLManagedTensor {
+  std::uint32_t major, minor;
+  void* context;
+  void (*deleter)(DLManagedTensor*);
+  std::uint64_t flags;
+  DLTensor tensor;
+};
+
 struct ExchangeTable {
   std::uint32_t major, minor;
   const ExchangeTable* older;
-  void *allocate, *to_managed, *from_managed;
+  void *allocate, *to_managed;
+  int (*adopt)(DLManagedTensor* tensor, void** object);
   int (*describe)(void* object, DLTensor* tensor);
 };
 
@@ -62,6 +73,40 @@ Array view(py::handle object) {
     array.stride[axis] = tensor.strides[axis] * (tensor.bits / 8);
   }
   return array;
+}
+
+bool is_plain(py::handle object) {
+  if (!table) find_table();
+  static const py::handle is_neg =
+      py::handle(reinterpret_cast<PyObject*>(tensor_type)).attr("is_neg").cast<py::object>().release();
+  return Py_TYPE(object.ptr()) == tensor_type &&
+         py::reinterpret_steal<py::object>(PyObject_CallOneArg(is_neg.ptr(), object.ptr())).ptr() == Py_False;
+}
+
+py::object new_tensor(Array& array, bool swap_first_axes) {
+  struct alignas(64) Header : DLManagedTensor {
+    std::int64_t shape[Array::kMaxRank], strides[Array::kMaxRank];
+  };
+  const Index item = array.type == Type::f32 ? 4 : 8;
+  Index bytes = item;
+  for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) array.stride[axis] = bytes;
+  // malloc is much quicker than aligned_alloc, so the block has room to be aligned by hand.
+  void* block = std::malloc(sizeof(Header) + alignof(Header) + bytes);
+  if (!block) throw std::bad_alloc();
+  Header* header =
+      new (reinterpret_cast<void*>((reinterpret_cast<std::uintptr_t>(block) | (alignof(Header) - 1)) + 1)) Header;
+  for (int axis = 0; axis < array.rank; ++axis) {
+    const int from = swap_first_axes && axis < 2 ? 1 - axis : axis;
+    header->shape[axis] = array.shape[from], header->strides[axis] = array.stride[from] / item;
+  }
+  array.given = true, array.data = reinterpret_cast<char*>(header + 1);
+  const DLTensor tensor{array.data,    kCpuDevice,      0, array.rank, kFloat, std::uint8_t(8 * item), 1,
+                        header->shape, header->strides, 0};
+  static_cast<DLManagedTensor&>(*header) = {1, 0,     block, [](DLManagedTensor* self) { std::free(self->context); },
+                                            0, tensor};
+  void* object;
+  if (table->adopt(header, &object) != 0) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
 }
 
 }  // namespace cola

@@ -53,6 +53,14 @@ struct Array {
     return visit(type, [&](auto zero) { return static_cast<Value>(*at<decltype(zero)>(i, j, k)); });
   }
 
+  // The view with a new first axis, along which it repeats.
+  Array repeated(Index count) const {
+    Array whole{given, data, type, rank + 1, {count}};
+    for (int axis = 1; axis < kMaxRank; ++axis)
+      whole.shape[axis] = shape[axis - 1], whole.stride[axis] = stride[axis - 1];
+    return whole;
+  }
+
   // The view without its first axis, as array[i] in Python.
   Array operator[](Index i) const {
     if (!given) return *this;

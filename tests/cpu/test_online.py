@@ -164,3 +164,26 @@ for T in (1000, 10**6):
 def test_peak_memory_does_not_grow_with_the_steps_or_the_calls():
     short, long = map(int, subprocess.check_output([sys.executable, "-c", MEMORY]).split())
     assert long - short < 512  # one byte per step would be 977
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("options", [{}, {"tokens": True, "loss": "mse"}, DOUBLE | {"cell": "radlif"}])
+def test_a_short_plain_call_takes_the_quick_way_to_the_same_bits(options, batch_first, monkeypatch):
+    net = ck.OnlineRNN(4, 20, 3, batch_first=batch_first, **options)
+    twin, data = copy.deepcopy(net), make_data(net, 3, 5)
+    x, y = (torch.as_tensor(value) for value in data.values())
+    no_resets = torch.zeros(3, 5, dtype=torch.bool)
+    state = twin(x, resets=no_resets)[1]
+    expected = *twin.learn(x, y, state, resets=no_resets), *twin(x, state, resets=no_resets)
+
+    monkeypatch.delattr(cpu.online, "run")
+    version = net.readout._version
+    actual = *net.learn(**data, state=state), *net(x, state)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
+    assert_unchanged(net, snapshot(twin))
+    assert net.readout._version > version
+
+
+def test_a_lazily_negated_tensor_is_read_as_its_values():
+    net, x = ck.OnlineRNN(4, 9, 3), torch.randn(2, 3, 4, dtype=torch.cfloat)
+    torch.testing.assert_close(net(x.conj().imag), net(-x.imag))
