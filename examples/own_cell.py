@@ -8,7 +8,7 @@ import cola_kernels as ck
 torch.manual_seed(0)
 ROWS, UNITS = 32, 32
 synapses, head = nn.Linear(UNITS + 1, UNITS), nn.Linear(UNITS, 1)
-optimiser = torch.optim.Adam([*synapses.parameters(), *head.parameters()], lr=0.005)
+optimiser = torch.optim.Adam([*synapses.parameters(), *head.parameters()], lr=0.002)
 
 
 def cell(x: torch.Tensor) -> torch.Tensor:

@@ -37,5 +37,7 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether a call may skip the dispatcher, which costs several times as much as a small step."""
-    plain = type(tensor) is Tensor and not tensor.is_meta
-    return plain and not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack()
+    if type(tensor) is not Tensor or tensor.is_meta or torch.compiler.is_compiling():
+        return False
+    C = torch._C  # a dispatch mode, torch.jit.trace and torch.func would each miss a call that went round them
+    return not (C._len_torch_dispatch_stack() or C._is_tracing() or C._are_functorch_transforms_active())

@@ -242,3 +242,13 @@ def test_an_update_in_place_is_noticed_by_autograd(kernel, kind, compiled):
     (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(draw(kernel))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("how", ["export", "trace"])
+@pytest.mark.parametrize("online", [False, True])
+def test_a_recorded_graph_holds_the_operator(kernel, online, how):
+    layer, example, inputs = kernel.net(3, 8, 2) if online else make_rnn(kernel, 3, 8), draw(kernel), draw(kernel)
+    with torch.no_grad():
+        graph = torch.export.export(layer, (example,)).module() if how == "export" else torch.jit.trace(layer, example)
+        assert_close(graph(inputs)[0], layer(inputs)[0], 1e-6)
