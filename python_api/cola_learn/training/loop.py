@@ -82,12 +82,13 @@ def first_layer(net: Any) -> Any:
 
 
 def train(net: Any, data: Dataset, plan: Plan, progress: Progress | None = None) -> Iterator[Progress]:
-    """Yields after each call, which is the place to draw, score, save or synchronise."""
+    """Yields after each call, which is the place to draw, score or save. Ranks have just been averaged then."""
     progress, layer = progress or Progress(), first_layer(net)
     if getattr(layer, "batch_first", False):
         raise ValueError("the net has batch_first=True, expected False: training lays out the batches itself")
     # A per-step lr replaces the net's own, so an ensemble's members get theirs back as factors.
     lr, options = (layer.lr, {}) if net is layer else (1.0, {"lr_scale": [member.lr for member in net]})
+    averager = ck.distributed.Averager(net) if plan.ranks > 1 else None
     start = time.perf_counter()
     for call in data.calls(layer, plan, progress.calls):
         done = np.linspace(progress.done, call.done, call.steps, endpoint=False)
@@ -98,6 +99,8 @@ def train(net: Any, data: Dataset, plan: Plan, progress: Progress | None = None)
             lr=lr * (1 - (1 - plan.final_lr) * done),
             return_outputs=False,
         )
+        if averager:
+            averager.step()
         loss, state = result.loss.detach().mean().item(), result.state if call.continues else None
         seconds = progress.seconds + time.perf_counter() - start
         progress = Progress(progress.calls + 1, call.done, progress.steps + call.steps, seconds, loss, state)
