@@ -1,8 +1,11 @@
+from functools import partial
+
 import hypothesis
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
-from cola_kernels.ops import online
+from cola_kernels.ops import online, rnn, signal
 from tests.support import Backend
 
 hypothesis.settings.register_profile(
@@ -37,13 +40,13 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _poison_fresh_results(monkeypatch):
     """So that an element which a back end forgets to write cannot pass by luck."""
-    allocate = online.allocate
 
-    def poisoned(*arguments):
+    def poisoned(allocate, *arguments):
         results = allocate(*arguments)
-        for tensor in results:
+        for tensor in tree_leaves(results):
             if tensor is not None:
                 tensor.fill_(torch.nan)
         return results
 
-    monkeypatch.setattr(online, "allocate", poisoned)
+    for module, name in (online, "allocate"), (rnn, "_allocate"), (rnn, "_allocate_grads"), (signal, "_allocate"):
+        monkeypatch.setattr(module, name, partial(poisoned, getattr(module, name)))
