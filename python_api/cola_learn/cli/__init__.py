@@ -2,6 +2,7 @@
 
 import typer
 
+from cola_learn.cli.evaluate import evaluate
 from cola_learn.cli.info import info
 from cola_learn.cli.train import train_command
 from cola_learn.tasks import TASKS
@@ -17,4 +18,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(train, name="train")
+app.command()(evaluate)
 app.command()(info)

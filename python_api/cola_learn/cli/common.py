@@ -15,12 +15,15 @@ import rich.progress
 import torch
 import typer
 
+from cola_learn.training import Dataset
+
 Data = Annotated[
     Path | None, typer.Option(help="The data's folder, archive or file. Without it, a public set is downloaded.")
 ]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of the first weights and of the data's order.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Save = Annotated[Path | None, typer.Option(help="Write the trained model to this file.")]
+Validate = Annotated[bool, typer.Option("--validate", help="Score on validation data, not on the test set.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1 and so on.")]
 Backend = Annotated[str, typer.Option(help="auto, cpp, triton or reference.")]
 
@@ -31,7 +34,7 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, FloatingPointError, ModuleNotFoundError, MemoryError) as error:
-        typer.echo(f"error: {error or 'out of memory'}", err=True)
+        typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
         raise typer.Exit(1) from None
 
 
@@ -66,6 +69,15 @@ def progress_bar(title: str, visible: bool = True) -> Iterator[Callable[[float, 
 
 def report(result: dict[str, Any], as_json: bool, *lines: str) -> None:
     typer.echo(json.dumps(result) if as_json else "\n".join(lines))
+
+
+def scored(task: str, data: Dataset, net: Any, validate: bool) -> dict[str, Any]:
+    return {
+        "task": task,
+        "split": "validation" if validate else "test",
+        "metric": data.metric,
+        "score": data.score(net),
+    }
 
 
 def score_line(split: str, metric: str, score: float) -> str:

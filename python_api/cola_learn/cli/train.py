@@ -12,7 +12,11 @@ import cola_kernels as ck
 from cola_kernels.ops.backends import pick_backend
 from cola_learn import training
 from cola_learn.cli import common
+from cola_learn.cli.resume import Bookmark
+from cola_learn.plots import LearningCurve
 from cola_learn.tasks import Recipe, Source, Task
+
+LOSS_POINTS, SCORE_POINTS = 1000, 10  # the most on a learning curve
 
 
 class Run(NamedTuple):
@@ -23,28 +27,41 @@ class Run(NamedTuple):
     save: Path | None = None
     device: str = "cpu"
     backend: str = "auto"
+    plot: Path | None = None
 
 
 def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
     """Loads, trains, saves and scores. Returns what `--json` prints."""
     common.check_device(run.device)
-    common.check_writable(run.save)
+    common.check_writable(run.save, run.plot)
+    curve = LearningCurve(run.plot) if run.plot else None
     plan = recipe.plan()
     problem = task.load(Source(run.data, recipe, {}))
     data, held_out = (part.to(run.device) for part in problem.parts(run.validate))
     net = task.new_net(problem, recipe, run.backend, run.device)
-    notes = {"task": task.name, "recipe": asdict(recipe), "data": problem.notes}
+    notes = {"task": task.name, "recipe": asdict(recipe), "data": problem.notes, "validate": run.validate}
 
-    with common.progress_bar(task.name) as show:
-        for progress in training.train(net, data, plan):
-            show(progress.done, f"epoch {progress.done * plan.epochs:.1f}, loss {progress.loss:.4f}")
+    bookmark = Bookmark(run.save, notes)
+    progress, history = bookmark.restore(net, run.device)
+    calls = training.train(net, data, plan, progress)
+    with bookmark, common.progress_bar(task.name) as show:
+        for progress in calls:
+            epoch = progress.done * plan.epochs
+            show(progress.done, f"epoch {epoch:.1f}, loss {progress.loss:.4f}")
+            if progress.done * LOSS_POINTS > len(history.losses):
+                history.losses.append([epoch, progress.loss])
+            if curve and len(history.scores) + 1 <= progress.done * SCORE_POINTS < SCORE_POINTS:
+                history.scores.append([epoch, held_out.score(net)])
+            bookmark.update(net, progress, history)
     if run.save:
         ck.save(net, run.save, notes=notes)
-    return {
-        "task": task.name,
-        "split": "validation" if run.validate else "test",
-        "metric": held_out.metric,
-        "score": held_out.score(net),
+    bookmark.remove()
+
+    result = common.scored(task.name, held_out, net, run.validate)
+    if curve:
+        scores = [*history.scores, [plan.epochs, result["score"]]]
+        curve.draw(task.name, f"{result['split']} {result['metric']}", history.losses, scores)
+    return result | {
         "steps": progress.steps,
         "seconds": progress.seconds,
         "steps_per_second": progress.steps / progress.seconds,
@@ -72,8 +89,9 @@ def train_command(task: Task) -> Callable[..., None]:
         readout_lr_ratio: Annotated[float | None, Option(help="The readout's rate over lr.")] = usual.readout_lr_ratio,
         update: Annotated[str, Option(help="normalized, or the paper's plain sgd.")] = usual.update,
         seed: common.Seed = usual.seed,
-        validate: Annotated[bool, Option("--validate", help="Score on validation data, not the test set.")] = False,
+        validate: common.Validate = False,
         save: common.Save = None,
+        plot: Annotated[Path | None, Option(help="Draw the learning curve into this .png, .svg or .pdf.")] = None,
         device: common.Device = "cpu",
         backend: common.Backend = "auto",
         as_json: common.Json = False,
@@ -84,7 +102,7 @@ def train_command(task: Task) -> Callable[..., None]:
             hidden_size, num_layers, cell, epochs, batch_size, lr, gain, mu_max, readout_lr_ratio, update, seed
         )
         with common.plain_errors():
-            result = run_task(task, recipe, Run(data, validate, save, device, backend))
+            result = run_task(task, recipe, Run(data, validate, save, device, backend, plot))
         common.report(
             result,
             as_json,

@@ -13,6 +13,8 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+import numpy as np
+
 MOST_BYTES = 2**31  # of one file, unpacked
 MOST_DEPTH = 4  # of folders below the one that was named
 ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.xz", ".tar.bz2")
@@ -23,17 +25,26 @@ class File(NamedTuple):
     content: bytes
 
 
-def download(name: str, urls: dict[str, str]) -> Path:
-    """The cache folder `name`, holding each URL's file. `urls` maps them to checksums such as "md5:..."."""
+class Arrays(NamedTuple):
+    """A labelled data set. The labels are class ids from 0."""
+
+    x_train: np.ndarray
+    y_train: np.ndarray
+    x_test: np.ndarray
+    y_test: np.ndarray
+
+
+def download(name: str, url: str, checksums: dict[str, str]) -> Path:
+    """The cache folder `name`, holding each file in `checksums`. Those that it lacks come from the folder `url`."""
     import pooch
 
     folder = Path(os.environ.get("COLA_KERNELS_CACHE") or pooch.os_cache("cola-kernels")) / name
-    for url, checksum in urls.items():
+    for file, checksum in checksums.items():
         try:
-            pooch.retrieve(url, checksum, url.rpartition("/")[2], folder)
+            pooch.retrieve(url + file, checksum, file, folder)
         except (OSError, ValueError) as error:
             raise OSError(
-                f"cannot download {url}; fetch it yourself and name its folder with --data. {error}"
+                f"cannot download {url + file}; fetch it yourself and name its folder with --data. {error}"
             ) from None
     return folder
 
@@ -64,7 +75,7 @@ def read_files(source: Path, *patterns: str) -> list[File]:
             with archive.open("rb") as stream:
                 _search_archive(str(archive), stream, patterns, found)
     if missing := [pattern for pattern in patterns if pattern not in found]:
-        names = ", ".join(pattern.replace("?", "-") for pattern in missing)
+        names = ", ".join(pattern.replace("?", "-").strip("*") for pattern in missing)
         raise FileNotFoundError(f"{source} does not hold {names} (gzipped or not)")
     return [found[pattern] for pattern in patterns]
 

@@ -3,11 +3,10 @@
 import math
 import struct
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from cola_learn.data.files import File, download, read_files
+from cola_learn.data.files import Arrays, File, download, read_files
 
 URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 CHECKSUMS = {
@@ -18,18 +17,9 @@ CHECKSUMS = {
 }
 
 
-class Arrays(NamedTuple):
-    """A labelled data set. The labels are class ids from 0."""
-
-    x_train: np.ndarray
-    y_train: np.ndarray
-    x_test: np.ndarray
-    y_test: np.ndarray
-
-
 def read_mnist(source: Path | None = None) -> Arrays:
     """Images as uint8 [N, rows, columns]. With no source, MNIST is downloaded into the cache."""
-    source = source or download("mnist", {URL + name: checksum for name, checksum in CHECKSUMS.items()})
+    source = source or download("mnist", URL, CHECKSUMS)
     # Some unpackers write "train-images.idx3-ubyte".
     files = read_files(source, *(name.removesuffix(".gz").replace("-idx", "?idx") for name in CHECKSUMS))
     arrays = [read_idx(file, axes) for file, axes in zip(files, (3, 1, 3, 1), strict=True)]

@@ -1,11 +1,18 @@
 """The task table. Each entry is a `cola-kernels train` command, and `evaluate` can score the models that it saves."""
 
-from cola_learn.tasks import rows, synthetic
+from cola_learn.tasks import rows, synthetic, text
 from cola_learn.tasks.task import Problem, Recipe, Source, Task
 
 _TABLE = [
     synthetic.ADDING,
+    synthetic.DELAYED_XOR,
+    synthetic.LORENZ,
     rows.ROW_MNIST,
+    rows.ROW_CIFAR10,
+    rows.HAR,
+    text.PTB_CHAR,
+    text.WIKITEXT_2,
+    text.TEXT,
 ]
 TASKS = {task.name: task for task in _TABLE}
 

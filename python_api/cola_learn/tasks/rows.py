@@ -1,7 +1,33 @@
 """Classifying images row by row, and sensor windows step by step."""
 
+from dataclasses import replace
+
+import numpy as np
+
+from cola_learn.data.cifar import read_cifar10
+from cola_learn.data.har import read_har
 from cola_learn.data.mnist import read_mnist
-from cola_learn.tasks.task import Recipe, Task, classification
+from cola_learn.tasks.task import Problem, Recipe, Source, Task, classification
+
+
+def load_cifar10(source: Source) -> Problem:
+    x_train, y_train, x_test, y_test = read_cifar10(source.path)
+    return classification((x_train.reshape(-1, 32, 96), y_train, x_test.reshape(-1, 32, 96), y_test), source)
+
+
+def load_har(source: Source) -> Problem:
+    path = source.path
+    if path and (path / "har_windows.npz").exists():
+        path /= "har_windows.npz"
+    if path and path.suffix == ".npz":
+        arrays = tuple(np.load(path)[k] for k in ("x_train", "y_train", "x_test", "y_test"))
+    else:
+        arrays = read_har(path)
+    problem = classification(arrays, source, per_feature=True)
+    # Windows overlap and come in order of subject, so a random part would be far easier than the test set.
+    held = max(1, len(arrays[0]) // 5)
+    return replace(problem, rest=problem.train[:-held], valid=problem.train[-held:])
+
 
 ROW_MNIST = Task(
     "row-mnist",
@@ -9,3 +35,5 @@ ROW_MNIST = Task(
     lambda source: classification(read_mnist(source.path), source),
     Recipe(),
 )
+ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
+HAR = Task("har", "Classify activities from 128 steps of a phone's motion sensors.", load_har, Recipe(epochs=5))

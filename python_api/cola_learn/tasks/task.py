@@ -50,12 +50,13 @@ class Problem:
     layer: dict[str, Any]  # the layer's arguments that the data decide, such as input_size and output_size
     valid: Dataset | None = None  # where the data set has an official one
     notes: dict[str, Any] = field(default_factory=dict)  # how inputs are coded; saved with the model
+    rest: Dataset | None = None  # `train` without `valid`, where that is a part of it
 
     def parts(self, validate: bool) -> tuple[Dataset, Dataset]:
         """What to train on and what to score."""
         if not validate:
             return self.train, self.test
-        return self.train.split(VALIDATION_SHARE) if self.valid is None else (self.train, self.valid)
+        return self.train.split(VALIDATION_SHARE) if self.valid is None else (self.rest or self.train, self.valid)
 
 
 class Source(NamedTuple):

@@ -53,6 +53,8 @@ class Dataset(Protocol):
     def metric(self) -> str:
         """What `score` measures: "accuracy", "mse" or "nats"."""
 
+    def __getitem__(self, which: slice) -> Self: ...
+
     def calls(self, layer: Any, plan: Plan, skip: int) -> Iterator[Call]:
         """The plan's calls after the first `skip`."""
 

@@ -1,0 +1,34 @@
+"""cola-kernels evaluate MODEL"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import cola_kernels as ck
+from cola_kernels.checkpoint import read_notes
+from cola_kernels.nn.base import one_of
+from cola_kernels.ops.backends import BACKENDS
+from cola_learn.cli import common
+from cola_learn.tasks import TASKS, Recipe, Source
+
+
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="A file written by train --save.")],
+    data: common.Data = None,
+    validate: common.Validate = False,
+    device: common.Device = "cpu",
+    backend: common.Backend = "auto",
+    as_json: common.Json = False,
+) -> None:
+    """Score a saved model on its task, with learning off."""
+    with common.plain_errors():
+        common.check_device(device)
+        notes = read_notes(model)
+        if (task := TASKS.get(notes.get("task", ""))) is None:
+            raise ValueError(f"{model} does not name its task, expected a model from train {'|'.join(TASKS)}")
+        net = ck.load(model, device=device)
+        net.backend = one_of("backend", backend, BACKENDS)
+        problem = task.load(Source(data, Recipe(**notes["recipe"]), notes["data"]))
+        result = common.scored(task.name, problem.parts(validate)[1].to(device), net, validate)
+    common.report(result, as_json, common.score_line(result["split"], result["metric"], result["score"]))
