@@ -36,4 +36,6 @@ ROW_MNIST = Task(
     Recipe(),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
-HAR = Task("har", "Classify activities from 128 steps of a phone's motion sensors.", load_har, Recipe(epochs=5))
+HAR = Task(
+    "har", "Classify activities from 128 steps of a phone's motion sensors.", load_har, Recipe(epochs=5, batch_size=128)
+)

@@ -1,7 +1,9 @@
 """Tasks that make their own data."""
 
+import torch
+
 from cola_learn.data import synthetic
-from cola_learn.tasks.task import Problem, Recipe, Source, Task
+from cola_learn.tasks.task import Problem, Recipe, Source, Standardise, Task
 from cola_learn.training import Sequences, Stream
 
 
@@ -12,7 +14,10 @@ def _refuse_data(source: Source) -> None:
 
 def load_adding(source: Source) -> Problem:
     _refuse_data(source)
-    train, test = (Sequences.of(*synthetic.adding(count, 50, seed)) for count, seed in ((96_000, 0), (10_000, 1)))
+    parts = [synthetic.adding(count, 50, seed) for count, seed in ((96_000, 0), (10_000, 1))]
+    scale = Standardise.fit(parts[0][0], per_feature=True)
+    # Taking the mean off the sums leaves their squared errors as they are.
+    train, test = (Sequences.of(scale(torch.from_numpy(x)), y - 1) for x, y in parts)
     return Problem(train, test, {"input_size": 2, "output_size": 1, "loss": "mse"})
 
 
@@ -28,7 +33,12 @@ def load_lorenz(source: Source) -> Problem:
     return Problem(train, test, {"input_size": 3, "output_size": 3, "loss": "mse"})
 
 
-ADDING = Task("adding", "Add the two marked values among 50. Needs no data.", load_adding, Recipe(64, epochs=1))
+ADDING = Task(
+    "adding",
+    "Add the two marked values among 50. Needs no data.",
+    load_adding,
+    Recipe(64, epochs=4, lr=0.02, gain=0.4),
+)
 DELAYED_XOR = Task(
     "delayed-xor",
     "Say whether the first and last of 20 steps differ in sign: long memory, no early signal. Needs no data.",
@@ -36,5 +46,8 @@ DELAYED_XOR = Task(
     Recipe(64, epochs=1),
 )
 LORENZ = Task(
-    "lorenz", "Predict the Lorenz system's next point. Needs no data.", load_lorenz, Recipe(64, epochs=1, batch_size=1)
+    "lorenz",
+    "Predict the Lorenz system's next point. Needs no data.",
+    load_lorenz,
+    Recipe(64, epochs=10, batch_size=8, lr=0.02),
 )
