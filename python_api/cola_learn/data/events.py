@@ -8,7 +8,7 @@ import numpy as np
 
 from cola_learn.data import event_formats
 from cola_learn.data.event_formats import Recording
-from cola_learn.data.mnist import Arrays
+from cola_learn.data.files import Arrays
 
 
 class EventSet(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cola_kernels.job import LIMIT
-from cola_learn.data.mnist import Arrays
+from cola_learn.data.files import Arrays
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 LENGTHS = ("length_train", "length_test")

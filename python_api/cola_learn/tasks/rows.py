@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from cola_learn.data.cifar import read_cifar10
 from cola_learn.data.har import read_har
 from cola_learn.data.mnist import read_mnist
+from cola_learn.data.npz import read_npz
 from cola_learn.tasks.task import Problem, Recipe, Source, Task, classification
 
 
@@ -19,10 +18,7 @@ def load_har(source: Source) -> Problem:
     path = source.path
     if path and (path / "har_windows.npz").exists():
         path /= "har_windows.npz"
-    if path and path.suffix == ".npz":
-        arrays = tuple(np.load(path)[k] for k in ("x_train", "y_train", "x_test", "y_test"))
-    else:
-        arrays = read_har(path)
+    arrays = read_npz(path).arrays if path and path.suffix == ".npz" else read_har(path)
     problem = classification(arrays, source, per_feature=True)
     # Windows overlap and come in order of subject, so a random part would be far easier than the test set.
     held = max(1, len(arrays[0]) // 5)
@@ -33,7 +29,7 @@ ROW_MNIST = Task(
     "row-mnist",
     "Classify MNIST digits, one row of 28 pixels a step.",
     lambda source: classification(read_mnist(source.path), source),
-    Recipe(),
+    Recipe(lr=0.05, gain=0.5),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(
