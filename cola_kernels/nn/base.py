@@ -37,11 +37,11 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     return value
 
 
-def check_size(name: str, value: Any, most: int = 2**30) -> int:
+def check_size(name: str, value: Any, most: int = 2**30, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}, expected an integer")
-    if not 1 <= value <= most:
-        raise ValueError(f"{name} is {value}, expected 1 to {most}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} is {value}, expected {least} to {most}")
     return int(value)
 
 
