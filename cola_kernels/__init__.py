@@ -1,6 +1,6 @@
 """Fused kernels that train recurrent and spiking networks online."""
 
-from cola_kernels import distributed, ops, reference
+from cola_kernels import distributed, ops, reference, slp
 from cola_kernels.checkpoint import load, save
 from cola_kernels.criticality import init_critical_, lyapunov_exponent
 from cola_kernels.diagnostics import Diagnosis, diagnose
@@ -27,4 +27,5 @@ __all__ = [
     "ops",
     "reference",
     "save",
+    "slp",
 ]

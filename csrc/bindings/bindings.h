@@ -27,5 +27,6 @@ void bind_forecast(py::module_& module);
 void bind_runtime(py::module_& module);
 void bind_online(py::module_& module);
 void bind_rnn(py::module_& module);
+void bind_slp(py::module_& module);
 
 }  // namespace cola

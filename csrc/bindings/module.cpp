@@ -5,4 +5,5 @@ PYBIND11_MODULE(_C, module) {
   cola::bind_forecast(module);
   cola::bind_online(module);
   cola::bind_rnn(module);
+  cola::bind_slp(module);
 }

@@ -1,0 +1,120 @@
+// What the SLP kernels share: scratch matrices, teams of threads and loops over a row.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "common/rows.h"
+#include "slp/jobs.h"
+
+namespace cola::COLA_ISA::slp {
+
+using namespace cola::slp;
+
+// A matrix whose rows are whole, aligned cache lines. The padding starts as zeros, like the rest.
+template <class Element>
+class Rows {
+ public:
+  struct Uninitialised {};
+
+  Rows(Index rows, Index columns, Uninitialised)
+      : stride_(round_up(columns, 16)), size_(rows * stride_), bytes_(new char[size_ * sizeof(Element) + 64]) {
+    data_ = reinterpret_cast<Element*>(bytes_.get() + -reinterpret_cast<std::uintptr_t>(bytes_.get()) % 64);
+  }
+  Rows(Index rows, Index columns) : Rows(rows, columns, Uninitialised()) { clear(); }
+
+  void clear() { std::fill_n(data_, size_, Element()); }
+  Index stride() const { return stride_; }
+  Element* operator[](Index row) const { return data_ + row * stride_; }
+
+ private:
+  Index stride_, size_;
+  std::unique_ptr<char[]> bytes_;
+  Element* data_;
+};
+
+struct Columns {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
+// The address may lie outside any array.
+template <class Element>
+COLA_INLINE void prefetch(const Element* row, Index j) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + j * sizeof(Element)));
+}
+
+// One thread's place among those that share a job.
+struct Team {
+  int rank = 0, size = 1;
+  Barrier* barrier = nullptr;
+
+  Index begin(Index count) const { return count * rank / size; }
+  Index end(Index count) const { return count * (rank + 1) / size; }
+  void sync() const {
+    if (size > 1) barrier->sync(rank);
+  }
+};
+
+// A thread pays for itself from about this many matrix entries.
+inline int threads_for(const Runtime& runtime, Index entries) {
+  return runtime.always_split ? runtime.threads : int(std::clamp<Index>(entries / 32768, 1, runtime.threads));
+}
+
+template <class Work>
+void work_together(int threads, Work work) {
+  Barrier barrier(threads);
+  // One copy of the code, so that one thread and many round alike.
+  run_team(threads, [&](int rank, int size) __attribute__((noinline)) {
+    if (size == threads || rank == 0) work(Team{rank, size == threads ? size : 1, &barrier});
+  });
+}
+
+// How a loop body reads and writes a row that has no padding.
+template <class Real, bool kWhole>
+struct Access {
+  Index count = kLanes<Real>;
+  COLA_INLINE Vec<Real> get(const Real* from) const { return kWhole ? load(from) : load_first(from, count); }
+  COLA_INLINE void put(Real* to, Vec<Real> value) const { kWhole ? store(to, value) : store_first(to, value, count); }
+};
+
+// body(j, access) for j = 0, kLanes, ... below n.
+template <class Real, class Body>
+COLA_INLINE void sweep(Index n, Body body) {
+  Index j = 0;
+  for (; j + kLanes<Real> <= n; j += kLanes<Real>) body(j, Access<Real, true>{});
+  if (j < n) body(j, Access<Real, false>{n - j});
+}
+
+// Takes the result of a comparison.
+template <class Int>
+COLA_INLINE bool any_lane(Int chosen) {
+  using Real = std::conditional_t<sizeof(chosen[0]) == 4, float, double>;
+  return nonzero_lanes(chosen ? splat(Real(1)) : Vec<Real>{});
+}
+
+template <class Real>
+bool in_range(const Real* values, Index count) {
+  Peak<Real> peak;
+  peak.see(values, count);
+  return peak.within(Real(kLargestValue));
+}
+
+// The matrix that an operator writes: U, or with `add`, keep * itself + U.
+template <class Real>
+struct Target {
+  Real* data;
+  Index stride;
+  bool add = false;
+  Real keep = 1;
+
+  Real* operator[](Index i) const { return data + i * stride; }
+  bool unchanged_by_zeros() const { return add && keep == 1; }
+  template <class Writer>
+  COLA_INLINE void write(Real* at, Vec<Real> value, Writer access) const {
+    access.put(at, add ? keep * access.get(at) + value : value);
+  }
+};
+
+}  // namespace cola::COLA_ISA::slp
