@@ -25,6 +25,7 @@ def teaching_signal(
     rho_mu: float = _DEFAULTS.rho_mu,
     alpha_max: float = _DEFAULTS.alpha_max,
     backend: str = "auto",
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns delta = s / (1 - mu * slope) and the next step's `prev`, then refits alpha and mu in `stats`.
 
@@ -33,6 +34,7 @@ def teaching_signal(
     prev: [4, rows, units], the last step's s, delta, slope and scored. None or zeros where a sequence starts.
     scored: [rows], true where the row has a loss at this step; all rows by default. The others get delta = 0.
     mu_max: keep it below 1 / the largest slope.
+    out: like `prev` but other memory, to hold both results. s and slope may be its rows 0 and 2, which saves copies.
 
     The results have the type of `stats` and no gradient. A unit keeps its statistics if they would not be finite.
     """
@@ -57,8 +59,14 @@ def teaching_signal(
         prev = _read("prev", prev, (len(PREV), rows, units), dtype, device)
     if scored is not None:
         scored = _read("scored", scored, (rows,), torch.bool, device)
-    run: Any = _execute if is_eager(s) else operator
-    return run(s, slope, stats, prev, scored, rho_alpha, rho_mu, alpha_max, mu_max, backend)
+    if out is not None and _read("out", out, (len(PREV), rows, units), dtype, device) is not out:
+        raise ValueError(f"out is {out.dtype} with strides {out.stride()}, expected contiguous {dtype} without grad")
+    arguments = s, slope, stats, prev, scored, rho_alpha, rho_mu, alpha_max, mu_max, backend
+    if is_eager(s):
+        delta, now = _allocate(s) if out is None else (out[1], out)
+        return _execute_into(delta, now, *arguments)
+    delta, now = operator(*arguments)
+    return (delta, now) if out is None else (out.copy_(now)[1], out)
 
 
 def _read(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -75,7 +83,9 @@ def _allocate(s: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return s.new_empty(*s.shape), s.new_empty(len(PREV), *s.shape)
 
 
-def _execute(
+def _execute_into(
+    delta: Tensor,
+    now: Tensor,
     s: Tensor,
     slope: Tensor,
     stats: Tensor,
@@ -88,15 +98,19 @@ def _execute(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     passes = pick_passes(backend, s.device)
-    delta, now = _allocate(s)
     if s.numel():
         settings = Settings(rho_alpha=rho_alpha, rho_mu=rho_mu, alpha_max=alpha_max, mu_max=mu_max)
         passes.signal(s, slope, stats, prev, scored, settings, delta, now)
-        torch.autograd.graph.increment_version(stats)
+        torch.autograd.graph.increment_version((stats, now))
     return delta, now
 
 
 operator = torch.library.custom_op(
-    "cola_kernels::teaching_signal", _execute, mutates_args=("stats",), tags=(torch.Tag.needs_contiguous_strides,)
+    "cola_kernels::teaching_signal",
+    lambda *arguments: _execute_into(*_allocate(*arguments), *arguments),
+    mutates_args=("stats",),
+    schema="(Tensor s, Tensor slope, Tensor(a!) stats, Tensor? prev, Tensor? scored, float rho_alpha, float rho_mu, "
+    "float alpha_max, float mu_max, str backend) -> (Tensor, Tensor)",
+    tags=(torch.Tag.needs_contiguous_strides,),
 )
 operator.register_fake(_allocate)

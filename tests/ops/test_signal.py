@@ -97,3 +97,16 @@ def test_bad_arguments_are_named(change, message):
     arguments = {"s": torch.zeros(2, 3), "slope": torch.zeros(2, 3), "stats": torch.zeros(6, 3), "prev": None}
     with pytest.raises((ValueError, TypeError), match=message):
         ck.ops.teaching_signal(**arguments | change)
+
+
+def test_out_holds_both_results_and_may_hold_the_arguments(backend):
+    s, slope = backend.tensor(torch.rand(2, 5, 19))
+    stats, out = backend.tensor(torch.zeros(2, 6, 19)), torch.stack([s, s, slope, s])
+    _, prev = ck.ops.teaching_signal(slope, s, stats[0].clone(), None, backend=backend.name)
+    rest = prev, backend.tensor([True, False, True, True, True])
+    expected = ck.ops.teaching_signal(s, slope, stats[0], *rest, backend=backend.name)
+    delta, now = ck.ops.teaching_signal(out[0], out[2], stats[1], *rest, backend=backend.name, out=out)
+    assert now is out
+    torch.testing.assert_close((delta, now, stats[1]), (*expected, stats[0]))
+    with pytest.raises(ValueError, match=r"out is torch\.float64"):
+        ck.ops.teaching_signal(s, slope, stats[1], *rest, out=out.double())
