@@ -62,7 +62,7 @@ class ConvRNN(nn.Module):
 
     def __init__(self, net: ck.ConvRNN) -> None:
         super().__init__()
-        kernels = net.weight.permute(0, 3, 1, 2).split([net.hidden_channels, net.feature_channels], 1)
+        kernels = (weight.permute(0, 3, 1, 2) for weight in (net.weight, net.input_weight))
         self.K_hh, self.K_xh, self.b, self.readout = map(_trained, (*kernels, net.bias, net.readout))
         self.encoder, self.steps = copy.deepcopy(net.encoder), net.steps
         self.to(memory_format=torch.channels_last)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn.functional import conv2d, pad
 
 from cola_kernels.nn.base import check_size
 from cola_kernels.nn.step_size import Pace, Scored, UnitSteps
@@ -17,9 +18,13 @@ _PRODUCTS = (nn.Conv2d, nn.Linear)
 _SCALINGS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d)
 
 
+class _Halving(nn.Sequential):
+    """Marks the default encoder."""
+
+
 def default_encoder(in_channels: int, widths: Sequence[int]) -> nn.Sequential:
     """For each width, a 3x3 convolution with stride 2 and a ReLU."""
-    encoder = nn.Sequential()
+    encoder = _Halving()
     for before, after in pairwise([in_channels, *(check_size("a width in encoder", width) for width in widths)]):
         convolution = nn.Conv2d(before, after, 3, stride=2, padding=1, dtype=torch.float32)
         nn.init.normal_(convolution.weight, std=math.sqrt(2 / (9 * before)))
@@ -63,33 +68,45 @@ def evaluating(encoder: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-class EncoderTrainer:
-    """Runs the encoder under autograd for one image per row, then gives each of its layers one step."""
+def gradients(d: Tensor, x: Tensor, kernel: Tensor, stride: int, *wanted: bool) -> Any:
+    """By the input, the kernel and the bias of a 3x3 convolution with padding 1, as far as `wanted`."""
+    geometry = [stride, stride], [1, 1], [1, 1], False, [0, 0], 1
+    return torch.ops.aten.convolution_backward.default(d, x, kernel, [len(kernel)], *geometry, wanted)
 
-    def __init__(self, encoder: nn.Module, norms: Tensor, input_grad: bool) -> None:
+
+def patch_power(x: Tensor, taps: int, rows: Scored) -> float:
+    """The mean squared length of `taps` positions of the maps x, [B, channels, ...]."""
+    return taps * rows.power(x.movedim(1, -1) if x.stride(1) == 1 else x) / math.prod(x.shape[2:])
+
+
+class Trainer:
+    """Runs an encoder under autograd for one image per row, then gives each of its layers one step."""
+
+    def __init__(self, encoder: Any, norms: Tensor, input_grad: bool) -> None:
         layers = layers_of(encoder)
-        if sum(norm_sizes(layers)) != len(norms):
+        sizes = norm_sizes(layers)
+        if sum(sizes) != len(norms):
             raise ValueError("the encoder's layers have changed since the ConvRNN was made; make a new ConvRNN")
         self.encoder, self.input_grad = encoder, input_grad
+        self.weights = {layer: [p for p in layer.parameters(recurse=False) if p.requires_grad] for layer in layers}
         self.steps = {
             layer: UnitSteps(part)
-            for layer, part in zip(layers, norms.split(norm_sizes(layers)) if layers else (), strict=True)
-            if any(parameter.requires_grad for parameter in layer.parameters(recurse=False))
+            for layer, part in zip(layers, norms.split(sizes) if layers else (), strict=True)
+            if self.weights[layer]
         }
         self.needed = input_grad or bool(self.steps)
-        self.uses: list[tuple[Any, Tensor, GradientEdge]] = []
 
     def forward(self, images: Tensor) -> Tensor:
-        self.uses = []
+        self.uses: dict[Any, list[tuple[Tensor, GradientEdge]]] = {}
 
         def note(layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
             if output.requires_grad:
-                self.uses.append((layer, arguments[0].detach(), get_gradient_edge(output)))
+                self.uses.setdefault(layer, []).append((arguments[0].detach(), get_gradient_edge(output)))
 
         with torch.inference_mode(False), torch.enable_grad(), ExitStack() as hooks:
             for layer in self.steps:
                 hooks.enter_context(layer.register_forward_hook(note))
-            self.images = (images.clone() if images.is_inference() else images.detach()).requires_grad_(self.input_grad)
+            self.images = images.clone().requires_grad_(self.input_grad)
             self.features = self.encoder(self.images.clone() if self.input_grad else self.images)
         return self.features.detach()
 
@@ -97,47 +114,72 @@ class EncoderTrainer:
         """`grad` is the gradient by the last `forward`'s result. Returns that by its images, if it was asked for."""
         if not self.features.requires_grad:
             return None
-        uses: dict[Any, list[int]] = {}
-        for index, (layer, _, _) in enumerate(self.uses):
-            uses.setdefault(layer, []).append(index)
-        weights = [(layer, p) for layer in uses for p in layer.parameters(recurse=False) if p.requires_grad]
-        wanted: list[Any] = [
-            *(edge for *_, edge in self.uses),
-            *(p for _, p in weights),
-            *[self.images] * self.input_grad,
-        ]
+        wanted: list[Any] = [self.images] * self.input_grad
+        for layer, uses in self.uses.items():
+            wanted += [*(edge for _, edge in uses), *self.weights[layer]]
         with torch.inference_mode(False):
-            grads = torch.autograd.grad(self.features, wanted, grad, allow_unused=True)
+            grads = iter(torch.autograd.grad(self.features, wanted, grad, allow_unused=True))
+        by_images = next(grads) if self.input_grad else None
+        for layer, uses in self.uses.items():
+            reached = [(x, d) for (x, _), d in zip(uses, grads, strict=False) if d is not None]
+            changes = [next(grads) for _ in self.weights[layer]]
+            if reached:
+                signals = [d.movedim(-1, 1) if isinstance(layer, nn.Linear) else d for _, d in reached]
+                joined = torch.cat([d.reshape(*d.shape[:2], -1) for d in signals], 2) if signals[1:] else signals[0]
+                power = sum(_read_power(layer, x, rows) for x, _ in reached) / len(reached)
+                self._step(layer, joined, power, changes, rows, pace)
+        return by_images
 
-        steps = {}
-        for layer, indices in uses.items():
-            if reached := [index for index in indices if grads[index] is not None]:
-                signals = [_by_position(layer, grads[index]) for index in reached]
-                power = sum(_pre_power(layer, self.uses[index][1], rows) for index in reached) / len(reached)
-                steps[layer] = self.steps[layer](
-                    pace, rows, torch.cat(signals, 1) if reached[1:] else signals[0], power
-                )
-        for (layer, parameter), weight_grad in zip(weights, grads[len(self.uses) :], strict=False):
-            if layer in steps:
-                step, per_channel = steps[layer]
-                per_channel = per_channel.view(-1, *[1] * (parameter.dim() - 1))
-                parameter.mul_(pace.shrink).addcmul_(weight_grad, per_channel, value=-step)
-        return grads[-1] if self.input_grad else None
-
-    def finish(self) -> None:
-        for steps in self.steps.values():
-            steps.averages.write_back()
+    def _step(self, layer: Any, d: Tensor, power: float, changes: Any, rows: Scored, pace: Pace) -> None:
+        step, per_channel = self.steps[layer](pace, rows, d, 1 + power)
+        for weight, change in zip(self.weights[layer], changes, strict=True):
+            if pace.shrink != 1:
+                weight.mul_(pace.shrink)
+            weight.addcmul_(change, per_channel.view(-1, *[1] * (weight.dim() - 1)), value=-step)
 
 
-def _by_position(layer: Any, d: Tensor) -> Tensor:
-    """[B, positions, channels]."""
-    d = d if isinstance(layer, nn.Linear) else d.movedim(1, -1)
-    return d.reshape(len(d), -1, d.shape[-1])
+def _read_power(layer: Any, x: Tensor, rows: Scored) -> float:
+    """The mean squared length of what one output reads. A normalisation's scale reads one value of unit variance."""
+    if isinstance(layer, nn.Linear):
+        return patch_power(x.movedim(-1, 1), 1, rows)
+    return patch_power(x, math.prod(layer.kernel_size), rows) / layer.groups if isinstance(layer, nn.Conv2d) else 1.0
 
 
-def _pre_power(layer: Any, x: Tensor, rows: Scored) -> float:
-    """The mean of |[what one output reads, 1]|^2. A normalisation's scale reads one value of unit variance."""
-    if isinstance(layer, _SCALINGS):
-        return 2.0
-    x = x.movedim(1, -1) if x.dim() == 4 and x.stride(1) == 1 else x
-    return 1 + math.prod(layer.weight.shape[1:]) * rows.power(x) / math.prod(x.shape[1:])
+class _HalvingTrainer(Trainer):
+    """The same for the default encoder, written out. Autograd would take longer than its small convolutions."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.maps = [images]
+        for layer in self.weights:
+            self.maps.append(conv2d(self.maps[-1], layer.weight, layer.bias, 2, 1).relu_())
+        return self.maps[-1]
+
+    def update(self, grad: Tensor, rows: Scored, pace: Pace) -> Tensor | None:
+        for index, layer in reversed(list(enumerate(self.weights))):
+            x, d = self.maps[index], torch.ops.aten.threshold_backward.default(grad, self.maps[index + 1], 0)
+            if index or self.input_grad:
+                grad = _transposed(d, layer.weight, x)
+            changes = gradients(d, x, layer.weight, 2, False, True, True)[1:]
+            self._step(layer, d, patch_power(x, 9, rows), changes, rows, pace)
+        return grad if self.input_grad else None
+
+
+def _transposed(d: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
+    """The gradient by x of a 3x3 convolution with stride 2, several times faster than torch's on few channels.
+
+    The even and odd rows and columns of x make four maps, each a 2x2 convolution of d.
+    """
+    (B, _, Y, X), (after, before) = d.shape, kernel.shape[:2]
+    taps = pad(kernel, (1, 0, 1, 0)).view(after, before, 2, 2, 2, 2).flip(2, 4)  # axes 3 and 5 are the parities
+    parts = conv2d(d, taps.permute(3, 5, 1, 0, 2, 4).reshape(4 * before, after, 2, 2), padding=1)[:, :, 1:, 1:]
+    woven = parts.unflatten(1, (2, 2, before)).permute(0, 4, 1, 5, 2, 3).reshape(B, 2 * Y, 2 * X, before)
+    return woven.permute(0, 3, 1, 2)[:, :, : x.shape[2], : x.shape[3]]
+
+
+def trainer_for(encoder: nn.Module, norms: Tensor, input_grad: bool) -> Trainer:
+    """The written-out trainer serves a default encoder that has not been altered, frozen or hooked."""
+    parts = list(encoder.modules())
+    usual = [_Halving, *[nn.Conv2d, nn.ReLU] * (len(parts) // 2)]
+    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in parts)
+    plain = list(map(type, parts)) == usual and not hooked and all(p.requires_grad for p in encoder.parameters())
+    return (_HalvingTrainer if plain else Trainer)(encoder, norms, input_grad)

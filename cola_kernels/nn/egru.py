@@ -9,9 +9,10 @@ from cola_kernels import checkpoint
 from cola_kernels.job import STATE
 from cola_kernels.nn.arguments import Data, check_state, make_batch
 from cola_kernels.nn.base import master_dtype
+from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.step_size import Pace, Scored, UnitSteps
 from cola_kernels.nn.stepwise import StepwiseModule, frozen
-from cola_kernels.nn.time_loop import Call, Cell
+from cola_kernels.nn.time_loop import Call
 from cola_kernels.reference import Settings
 from cola_kernels.reference.egru import MAX_SLOPE, SURROGATE_HEIGHT
 
@@ -75,66 +76,56 @@ class EGRU(StepwiseModule):
         return len(ROWS), call.inputs.shape[1], self.hidden_size
 
     def _cell(self, call: Call, input_grad: bool) -> Cell:
-        return _EGRUCell(self, call.inputs.shape[1])
+        return _EGRUCell(self, self._state_shape(call))
 
 
 class _EGRUCell(Cell):
-    """An operation on so few numbers costs little more than taking a view, so all views are taken once."""
-
-    def __init__(self, net: EGRU, rows: int) -> None:
-        super().__init__(net, rows)
-        D, H, new = net.input_size, net.hidden_size, net.stats.new_ones
-        self.threshold, self.steps, self.one = net.threshold, UnitSteps(net.norms), new(())
+    def __init__(self, net: EGRU, state_shape: tuple[int, ...]) -> None:
+        super().__init__(net, state_shape)
+        (_, B, H), D, new = state_shape, net.input_size, net.stats.new_ones
+        self.threshold, self.steps = net.threshold, UnitSteps(net.norms)
         self.V, self.W = net.weight.detach().split([H, D + 1])
-        self.x1, self.k = new(rows, D + 1), new(rows, H)
+        self.x1, self.k = new(B, D + 1), new(B, H)
         self.x = self.x1[:, :-1]
-        self.gates, self.recurrent, self.d = new(3, rows, 3 * H)
+        self.gates, self.recurrent, self.d = new(3, B, 3 * H)
         self.z, self.f, self.n_in = self.gates.chunk(3, 1)
         self.zf, self.recurrent_zf, self.m = self.gates[:, :-H], self.recurrent[:, :-H], self.recurrent[:, -H:]
         self.dz, self.df, self.dn = self.d.chunk(3, 1)
 
-    def unpack(self, state: Tensor | None) -> None:
-        if state is None:
-            self.y, self.c = torch.zeros_like(self.k), torch.zeros_like(self.k)
-            self.r.zero_()
-        else:
-            self.y, self.prev, self.c = state[0], state[2:6], state[6]
-            self.r.copy_(state[1])
-
-    def pack(self) -> Tensor:
-        prev = self.k.new_zeros(4, *self.k.shape) if self.prev is None else self.prev
-        return torch.stack([self.y, self.r, *prev, self.c])
-
     def forward(self, x: Tensor, live: Tensor | None, scored: bool) -> Tensor:
+        now, before = self.now, self.before
+        if self.blank_before:
+            before.whole.zero_()
         self.x.copy_(x)
         torch.mm(self.x1, self.W, out=self.gates)
-        torch.mm(self.y, self.V, out=self.recurrent)
+        torch.mm(before.h, self.V, out=self.recurrent)
         self.zf.add_(self.recurrent_zf).sigmoid_()
-        self.n = torch.addcmul(self.n_in, self.f, self.m).tanh_()
-        self.v = torch.lerp(self.n, self.c, self.z)
+        n = torch.addcmul(self.n_in, self.f, self.m)
+        self.n = self.tanh_of_half_(n.add_(n))
+        self.v = torch.lerp(self.n, before.rest[0], self.z)
         torch.gt(self.v, self.threshold, out=self.k)
-        self.y_prev, self.y = self.y, self.k * self.v
-        self.c = torch.addcmul(self.v, self.k, self.threshold, value=-1)
-        return self.y
+        torch.addcmul(self.v, self.k, self.threshold, value=-1, out=now.rest[0])
+        return torch.mul(self.k, self.v, out=now.h)
 
     def update(self, g: Tensor, rows: Scored, pace: Pace, input_grad: Tensor | None) -> None:
-        v, n, f = self.v, self.n, self.f
+        now, y_prev, v, n, f = self.now, self.before.h, self.v, self.n, self.f
         triangle = torch.sub(self.one, (v - self.threshold).abs_()).relu_()
-        slope = torch.addcmul(self.k, v, triangle, value=SURROGATE_HEIGHT)
-        delta = self.teach(g.mul_(slope), slope, rows.mask)
+        torch.addcmul(self.k, v, triangle, value=SURROGATE_HEIGHT, out=now.slope)
+        torch.mul(now.slope, g, out=now.s)
+        self.teach(rows.mask)
 
-        q = torch.addcmul(delta, delta, self.z, value=-1)  # delta (1 - z)
-        torch.mul(q, v - n, out=self.dz)  # v - n = z (c' - n)
+        q = torch.addcmul(now.delta, now.delta, self.z, value=-1)  # delta (1 - z)
+        torch.mul(q, v.sub_(n), out=self.dz)  # v - n = z (c' - n)
         torch.addcmul(q, q * n, n, value=-1, out=self.dn)
         through_f = (self.dn * self.m).mul_(f)
         torch.addcmul(through_f, through_f, f, value=-1, out=self.df)
         if input_grad is not None:
             torch.mm(self.d, self.W[:-1].T, out=input_grad)
 
-        step, per_row = self.steps(pace, rows, self.d, rows.power(self.y_prev) + rows.power(self.x1))
+        step, per_row = self.steps(pace, rows, self.d, rows.power(y_prev) + rows.power(self.x1))
         self.W.addmm_(self.x1.T, self.d.mul_(per_row), beta=pace.shrink, alpha=-step)
         self.dn.mul_(f)
-        self.V.addmm_(self.y_prev.T, self.d, beta=pace.shrink, alpha=-step)
+        self.V.addmm_(y_prev.T, self.d, beta=pace.shrink, alpha=-step)
 
     def finish(self, input_grad: Tensor | None) -> None:
         self.steps.averages.write_back()

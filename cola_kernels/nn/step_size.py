@@ -68,15 +68,17 @@ class UnitSteps:
 
     def __init__(self, norms: Tensor) -> None:
         self.averages, self.signal = Averages(norms[:2]), norms[2:]
+        self.decay, self.eps = norms.new_full((), DECAY), norms.new_full((), EPS)  # torch is slower with numbers
 
     def __call__(self, pace: Pace, rows: Scored, d: Tensor, pre_power: float) -> tuple[float, Tensor]:
-        """d is [B, units] or [B, positions, units]. The step is the product of the two results."""
+        """d is [B, units], or [B, units, ...] with positions. The step is the product of the two results."""
         if not pace.normalized:
             return checked(pace.rate / rows.n), torch.ones_like(self.signal)
         if rows.weights is not None:
-            d = d / (rows.weights if d.dim() == 2 else rows.weights[..., None])
-        count = rows.n if d.dim() == 2 else rows.n * d.shape[1]
+            d = d / (rows.weights if d.dim() == 2 else rows.weights.view(-1, *[1] * (d.dim() - 1)))
+        count = rows.n * math.prod(d.shape[2:])
         (pre_power,) = self.averages.add(pre_power)
         mass = self.averages.mass
-        self.signal.lerp_((d * d).sum(0 if d.dim() == 2 else (0, 1)).div_(count), 1 - DECAY)
-        return checked(pace.rate * math.sqrt(mass / count) / pre_power), (self.signal + EPS * mass).rsqrt_()
+        self.signal.mul_(self.decay).add_((d * d).sum((0, *range(2, d.dim()))), alpha=(1 - DECAY) / count)
+        scale = torch.add(self.signal, self.eps, alpha=mass).rsqrt_()
+        return checked(pace.rate * math.sqrt(mass / count) / pre_power), scale

@@ -10,7 +10,8 @@ from cola_kernels.job import LIMIT, Design
 from cola_kernels.nn import calls, pooling
 from cola_kernels.nn.arguments import Data, Form, check_rate, read_lr
 from cola_kernels.nn.base import OnlineModule, Result, check_size, not_a_parameter, one_of
-from cola_kernels.nn.time_loop import Call, Cell, Loop, within
+from cola_kernels.nn.cell_state import Cell
+from cola_kernels.nn.time_loop import Call, Loop, within
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.ops.faults import diverged
 from cola_kernels.reference import Settings
@@ -24,6 +25,7 @@ def frozen(values: Tensor) -> torch.nn.Parameter:
 class StepwiseModule(OnlineModule):
     """A cell and a linear readout with OnlineRNN's `learn` and `forward`. A subclass adds `weight`."""
 
+    weight_names: ClassVar[tuple[str, ...]] = ("weight", "readout")
     rows_per_unit: ClassVar[int] = 1  # of the weights, each with a step size of its own
 
     stats: Tensor  # [GAIN, H]
@@ -94,7 +96,7 @@ class StepwiseModule(OnlineModule):
         rate, schedule = read_lr(lr)
         settings = self.settings if rate is None else self.settings._replace(lr=rate)
         call = self._call(*arguments, schedule)
-        for name in ("weight", "readout"):
+        for name in self.weight_names:
             if name not in self._parameters:
                 raise not_a_parameter(name)
         wanted = call.inputs.requires_grad and torch.is_grad_enabled()

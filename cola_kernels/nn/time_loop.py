@@ -4,7 +4,6 @@ A row that is past its length keeps running, on zeros and unscored; its state wa
 arguments are read a span of steps at a time, so that memory does not depend on T.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ from torch.nn.functional import hardshrink
 
 from cola_kernels.job import LIMIT, Batch, Design
 from cola_kernels.nn.calls import as_given
+from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.step_size import Averages, Pace, Scored, checked, readout_step
-from cola_kernels.ops import teaching_signal
 from cola_kernels.ops.faults import check_values
 from cola_kernels.reference import Settings
 from cola_kernels.reference.losses import NO_CLASS
@@ -40,61 +39,17 @@ class Call(NamedTuple):
         return self.inputs.dim() == 4
 
 
-class Cell(ABC):
-    """A layer's working tensors during one call. In a packed state, the rows' axis is the last but one."""
-
-    def __init__(self, net: Any, rows: int) -> None:
-        self.stats, self.backend, self.settings = net.stats, net.backend, net.settings
-        self.post = self.stats.new_ones(rows, self.stats.shape[1] + 1)  # [r 1]
-        self.r = self.post[:, :-1]
-        self.prev: Tensor | None = None
-
-    def teach(self, s: Tensor, slope: Tensor, scored: Tensor | None) -> Tensor:
-        limits = self.settings
-        delta, self.prev = teaching_signal(
-            s,
-            slope,
-            self.stats,
-            self.prev,
-            scored,
-            mu_max=limits.mu_max,
-            rho_alpha=limits.rho_alpha,
-            rho_mu=limits.rho_mu,
-            alpha_max=limits.alpha_max,
-            backend=self.backend,
-        )
-        return delta
-
-    @abstractmethod
-    def unpack(self, state: Tensor | None) -> None:
-        """Starts from `state`, which it does not write; None stands for zeros."""
-
-    @abstractmethod
-    def pack(self) -> Tensor:
-        """A copy of the present state."""
-
-    @abstractmethod
-    def forward(self, x: Tensor, live: Tensor | None, scored: bool) -> Tensor:
-        """One step. Returns what the readout's trace follows, [B, H]. `update` comes next if `scored`."""
-
-    @abstractmethod
-    def update(self, g: Tensor, rows: Scored, pace: Pace, input_grad: Tensor | None) -> None:
-        """g is the gradient of this step's loss by what `forward` returned."""
-
-    @abstractmethod
-    def finish(self, input_grad: Tensor | None) -> None:
-        """Ends a call that learnt."""
-
-
 class Targets:
     """The loss over a span of steps."""
 
     def __init__(self, part: Batch, live: Tensor | None, design: Design, like: Tensor) -> None:
         assert part.targets is not None
-        (T, B), K, self.classes = part.inputs.shape[:2], design.output_size, design.loss == "cross_entropy"
+        (T, B), K = part.inputs.shape[:2], design.output_size
+        self.classes = design.loss == "cross_entropy"
         if self.classes:
             ids = part.targets.long().expand(T, B)[..., None]
-            known, y = ids.ne(NO_CLASS), like.new_zeros(T, B, K).scatter_(2, ids.clamp(0, K - 1), 1.0)
+            y = like.new_zeros(T, B, K).scatter_(2, ids.clamp(0, K - 1), 1.0)
+            known = ids != NO_CLASS
         else:
             y = part.targets.to(like.dtype).expand(T, B, K)
             known = ~y.isnan()
@@ -104,7 +59,8 @@ class Targets:
         if weights is not None:
             known = known & (weights > 0)
         scored = known.any(2, keepdim=True)
-        self.y, self.known = (y, None) if known.all() else (y.where(known, 0), known.to(like.dtype))
+        self.known: Tensor | None = None if known.all() else known.to(like.dtype)
+        self.y = y if self.known is None else y.where(known, 0)
         self.w = scored.to(like.dtype) if weights is None else weights.where(scored, 0)
         divisors = None if weights is None else weights.where(scored, 1)
         self.rows = [
@@ -139,13 +95,16 @@ class Loop:
         batch, like = self.call.batch, self.readout
         T, B = batch.inputs.shape[:2]
         outputs = like.new_zeros(T, B, len(like)) if keep else None
-        state = like.new_zeros(state_shape) if batch.state is None else batch.state.detach().clone()
+        state = None
         if T and B:
             with torch.inference_mode(), torch.autocast(like.device.type, enabled=False):
-                self._steps(make_cell, outputs, state)
+                state = self._steps(make_cell, outputs)
+        if state is None:
+            state = like.new_zeros(state_shape) if batch.state is None else batch.state.detach().clone()
         return as_given(outputs, self.batch_first), state
 
-    def _steps(self, make_cell: Callable[[], Cell], outputs: Tensor | None, state: Tensor) -> None:
+    def _steps(self, make_cell: Callable[[], Cell], outputs: Tensor | None) -> Tensor | None:
+        """Returns the new state, or None if no row took a step."""
         batch, like, still = self.call.batch, self.readout, self.call.still
         T, B = batch.inputs.shape[:2]
         lengths = None if batch.lengths is None else batch.lengths.long()
@@ -154,7 +113,7 @@ class Loop:
             self._refuse()
         cell = make_cell()
         cell.unpack(batch.state)
-        kappa, readout = self.settings.readout_decay, like.T
+        kappa, readout, state, shortest = self.settings.readout_decay, like.T, batch.state, min(ends)
 
         for start, part, x, live in self._spans(lengths, max(ends)):
             stop = start + len(x)
@@ -166,21 +125,17 @@ class Loop:
                 step = start + t
                 if resetting and resetting[t]:
                     cell.unpack(cell.pack().masked_fill_(part.resets[t, :, None], 0))  # type: ignore[index]
+                cell.advance()
                 scored = targets is not None and targets.rows[t].n > 0
-                cell.r.lerp_(
-                    cell.forward(x_t, None if live is None or step < min(ends) else live[t], scored), 1 - kappa
-                )
+                cell.r.lerp_(cell.forward(x_t, None if live is None or step < shortest else live[t], scored), 1 - kappa)
                 torch.mm(cell.post, readout, out=o_t)
                 if targets is not None and scored:
                     rows = targets.rows[t]
                     lr = self.settings.lr * (1 if rates is None else rates[t])
                     g, pace = self._learn_readout(targets.error(t, o_t), cell.post, rows, lr)
                     cell.update(g, rows, pace, None if self.input_grad is None or still else self.input_grad[step])
-                else:
-                    cell.prev = None
                 if step + 1 in ends:
-                    packed = cell.pack()
-                    state.copy_(packed if lengths is None else packed.where((lengths == step + 1)[:, None], state))
+                    state = _set_aside(cell, state, None if lengths is None else lengths == step + 1)
             cell.r.copy_(hardshrink(cell.r, NEGLIGIBLE))
             if live is not None:
                 o.masked_fill_(~live[..., None], 0)
@@ -191,6 +146,7 @@ class Loop:
         if self.weight:
             cell.finish(self.input_grad if still else None)
             self.averages.write_back()
+        return state if max(ends) else None
 
     def _learn_readout(self, error: Tensor, post: Tensor, rows: Scored, lr: float) -> tuple[Tensor, Pace]:
         """Returns the gradient by the cell's output, through the readout as it was before this update."""
@@ -238,6 +194,13 @@ class Loop:
     def _refuse(self) -> None:
         """Looks through the whole call, so that the error names a position in the caller's own arguments."""
         check_values(self.call.batch, self.design, self.batch_first, self.call.images)
+
+
+def _set_aside(cell: Cell, state: Tensor | None, ending: Tensor | None) -> Tensor:
+    """The cell's state in the rows that are `ending`, and `state` in the others. None stands for all rows."""
+    packed = cell.pack()
+    with torch.inference_mode(False), torch.no_grad():
+        return packed if ending is None else packed.where(ending[:, None], 0 if state is None else state)
 
 
 def _cut(tensor: Tensor | None, cut: slice) -> Tensor | None:

@@ -58,11 +58,12 @@ def _patches(x: np.ndarray) -> np.ndarray:
 class ConvRNN:
     encoder: list[Convolution]  # each followed by a ReLU
     encoder_norms: list[np.ndarray]  # per layer, the averages of 1, of |patch|^2 and of each channel's (d / w)^2
-    recurrent: Convolution  # [K_hh K_xh]
+    input: Convolution  # K_xh and b
+    recurrent: Convolution  # K_hh; its bias stays 0
     gain: LoopGain
     readout: Readout
-    # Each scored step's gradient by the features, w and rate, until `update_encoder` uses them.
-    held: list[tuple[np.ndarray, np.ndarray, float]] = field(default_factory=list)
+    # Each scored step's delta, step sizes, w and rate, until `update_input_layers` uses them.
+    owed: list[tuple[np.ndarray, np.ndarray, np.ndarray, float]] = field(default_factory=list)
 
     def encode(self, images: np.ndarray) -> list[np.ndarray]:
         maps = [images]
@@ -75,8 +76,8 @@ class ConvRNN:
     ) -> tuple[np.ndarray, Score]:
         """`state` is [6, rows, Y, X, H]: h, the trace r of its mean, and the last s, delta, slope and scored."""
         _, _, Y, X, H = state.shape
-        pre = np.concatenate([state[0], self.encode(images)[-1]], axis=3)
-        h = np.tanh(self.recurrent(pre))
+        h_prev, features = state[0], self.encode(images)[-1]
+        h = np.tanh(self.recurrent(h_prev) + self.input(features))
         score, settings = self.readout.score(state[1, :, 0, 0], h.mean(axis=(1, 2)), target, w), self.readout.settings
 
         scored, slope = score.w > 0, 1 - h**2
@@ -87,19 +88,24 @@ class ConvRNN:
         if scored.any():
             delta = now[1]
             unweighted = delta[scored] / score.w[scored, None, None, None]
-            rate, step = self.readout.update(score, lr, _patches(pre[scored]), unweighted.reshape(-1, H))
+            pre = _patches(np.concatenate([h_prev, features], axis=3)[scored])
+            rate, step = self.readout.update(score, lr, pre, unweighted.reshape(-1, H))
             if self.readout.normalized:
                 step = step / np.sqrt(Y * X)
-            self.held.append((self.recurrent.transposed(delta, pre)[..., H:], score.w, rate))
-            self.recurrent.update(step * delta, pre, 1 - settings.weight_decay * rate)
+            self.recurrent.update(step * delta, h_prev, 1 - settings.weight_decay * rate)
+            self.recurrent.b[:] = 0
+            self.owed.append((delta, step, score.w, rate))
         return np.array([h, np.broadcast_to(score.r[:, None, None], h.shape), *now]), score
 
-    def update_encoder(self, images: np.ndarray) -> None:
-        """One step with the mean of what was held: after each frame, or after a still image's last step."""
-        if not self.held:
+    def update_input_layers(self, images: np.ndarray) -> None:
+        """After each frame, or a still image's last step: K_xh learns the summed signal, the encoder the mean."""
+        if not self.owed:
             return
-        g, w, rate = (np.mean(part, axis=0) for part in zip(*self.held, strict=True))
-        self.held, maps, scored = [], self.encode(images), w > 0
+        delta, steps, weights, rates = map(np.array, zip(*self.owed, strict=True))
+        self.owed, maps, w, rate = [], self.encode(images), weights.mean(axis=0), rates.mean()
+        g, scored = self.input.transposed(delta.mean(axis=0), maps[-1]), w > 0
+        shrink = np.prod(1 - self.readout.settings.weight_decay * rates)
+        self.input.update(steps.mean(axis=0) * delta.sum(axis=0), maps[-1], shrink)
         for index, layer in reversed(list(enumerate(self.encoder))):
             x, d = maps[index], g * (maps[index + 1] > 0)
             g, step = layer.transposed(d, x), rate / scored.sum()

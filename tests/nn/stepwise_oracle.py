@@ -22,7 +22,9 @@ def build(net):
         for i in range(0, len(net.encoder), 2)
     ]
     encoder_norms = np.split(saved["encoder_norms"], np.cumsum([2 + len(layer.b) for layer in layers]))
-    return conv_rnn.ConvRNN(layers, encoder_norms, conv_rnn.Convolution(saved["weight"], saved["bias"]), gain, readout)
+    inputs = conv_rnn.Convolution(saved["input_weight"], saved["bias"])
+    recurrent = conv_rnn.Convolution(saved["weight"], 0 * inputs.b)
+    return conv_rnn.ConvRNN(layers, encoder_norms, inputs, recurrent, gain, readout)
 
 
 def learnt(oracle):
@@ -38,8 +40,8 @@ def learnt(oracle):
         return arrays | {"weight": np.hstack([oracle.V, oracle.W]).T}
     for i, layer in enumerate(oracle.encoder):
         arrays |= {f"encoder.{2 * i}.weight": layer.K.transpose(0, 3, 1, 2), f"encoder.{2 * i}.bias": layer.b}
-    recurrent = oracle.recurrent
-    return arrays | {"weight": recurrent.K, "bias": recurrent.b, "encoder_norms": np.hstack(oracle.encoder_norms)}
+    arrays |= {"weight": oracle.recurrent.K, "input_weight": oracle.input.K, "bias": oracle.input.b}
+    return arrays | {"encoder_norms": np.hstack(oracle.encoder_norms)}
 
 
 def run(net, state, inputs, targets, lengths=None, resets=None, step_weights=None, lr=None):
@@ -62,5 +64,5 @@ def run(net, state, inputs, targets, lengths=None, resets=None, step_weights=Non
         state[:, live], outputs[t, live] = new[:, live], score.outputs[live]
         loss, weight = loss + score.w @ score.loss, weight + score.w.sum()
         if convolutional and (not still or t == T - 1):
-            oracle.update_encoder(inputs[t].astype(float))
+            oracle.update_input_layers(inputs[t].astype(float))
     return outputs, loss / (weight or 1), np.moveaxis(state, 1, -2), learnt(oracle)
