@@ -89,6 +89,7 @@ def work(rank, folder):
     torch.manual_seed(rank)
     results["net"] = averaged(rank, ck.OnlineRNN(3, 8, 3, loss="mse", num_layers=2))
     results["ensemble"] = averaged(rank, ck.Ensemble(ck.OnlineRNN(3, 8, 3, loss="mse", cell="radlif") for _ in "ab"))
+    results["egru"] = averaged(rank, ck.EGRU(3, 8, 3, loss="mse"))
     results["online"] = online_under_ddp(rank)
     results["mismatch"] = error_of(lambda: ck.distributed.Averager(ck.OnlineRNN(3, 8 + rank, 3)))
     torch.save(results, folder / f"{rank}.pt")
@@ -125,14 +126,14 @@ def test_ddp_keeps_the_dropins_weights_and_statistics_the_same(ranks):
     assert first["stats"].all() and not first["weight_hh_l0"].equal(dropin().weight_hh_l0)
 
 
-@pytest.mark.parametrize("kind", ["net", "ensemble"])
+@pytest.mark.parametrize("kind", ["net", "ensemble", "egru"])
 def test_ranks_start_from_the_first_and_meet_at_their_mean(ranks, kind):
     first, second = (results[kind] for results in ranks)
     assert_same([first["start"], second["start"]], [first["own start"]] * 2)
     assert first["did"] == [False, True, False, True]
     for step, did in enumerate(first["did"]):
         one, other = first["before"][step], second["before"][step]
-        assert all(not one[name].equal(other[name]) for name in one if not name.endswith("neurons"))
+        assert all(not one[name].equal(other[name]) for name in one if not name.endswith(("neurons", "threshold")))
         mean = {name: (one[name] + other[name]) / 2 for name in one}
         assert_same([first["after"][step], second["after"][step]], [mean, mean] if did else [one, other])
 

@@ -1,7 +1,7 @@
 """cola-kernels train TASK"""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,7 +11,7 @@ from typer import Option
 import cola_kernels as ck
 from cola_kernels.ops.backends import pick_backend
 from cola_learn import training
-from cola_learn.cli import common
+from cola_learn.cli import common, ranks
 from cola_learn.cli.resume import Bookmark
 from cola_learn.plots import LearningCurve
 from cola_learn.tasks import Recipe, Source, Task
@@ -28,6 +28,8 @@ class Run(NamedTuple):
     device: str = "cpu"
     backend: str = "auto"
     plot: Path | None = None
+    rank: int = 0
+    ranks: int = 1
 
 
 def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
@@ -35,16 +37,17 @@ def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
     common.check_device(run.device)
     common.check_writable(run.save, run.plot)
     curve = LearningCurve(run.plot) if run.plot else None
-    plan = recipe.plan()
+    plan = replace(recipe.plan(), rank=run.rank, ranks=run.ranks)
     problem = task.load(Source(run.data, recipe, {}))
     data, held_out = (part.to(run.device) for part in problem.parts(run.validate))
     net = task.new_net(problem, recipe, run.backend, run.device)
     notes = {"task": task.name, "recipe": asdict(recipe), "data": problem.notes, "validate": run.validate}
 
-    bookmark = Bookmark(run.save, notes)
+    bookmark = Bookmark(run.save, notes | {"ranks": run.ranks})
     progress, history = bookmark.restore(net, run.device)
+    progress = ranks.from_first_rank(progress, run.ranks)
     calls = training.train(net, data, plan, progress)
-    with bookmark, common.progress_bar(task.name) as show:
+    with bookmark, common.progress_bar(task.name, visible=run.rank == 0) as show:
         for progress in calls:
             epoch = progress.done * plan.epochs
             show(progress.done, f"epoch {epoch:.1f}, loss {progress.loss:.4f}")
@@ -62,9 +65,10 @@ def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
         scores = [*history.scores, [plan.epochs, result["score"]]]
         curve.draw(task.name, f"{result['split']} {result['metric']}", history.losses, scores)
     return result | {
-        "steps": progress.steps,
+        "ranks": run.ranks,
+        "steps": run.ranks * progress.steps,
         "seconds": progress.seconds,
-        "steps_per_second": progress.steps / progress.seconds,
+        "steps_per_second": run.ranks * progress.steps / progress.seconds,
         "backend": pick_backend(run.backend, torch.device(run.device)),
         "device": run.device,
         **asdict(recipe),
@@ -101,8 +105,13 @@ def train_command(task: Task) -> Callable[..., None]:
         recipe = Recipe(
             hidden_size, num_layers, cell, epochs, batch_size, lr, gain, mu_max, readout_lr_ratio, update, seed
         )
-        with common.plain_errors():
-            result = run_task(task, recipe, Run(data, validate, save, device, backend, plot))
+        with common.plain_errors(), ranks.joined(device) as place:
+            if place.rank:
+                save = plot = None
+            run = Run(data, validate, save, place.device, backend, plot, place.rank, place.ranks)
+            result = run_task(task, recipe, run)
+        if place.rank:
+            return
         common.report(
             result,
             as_json,
