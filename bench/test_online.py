@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import statistics
 import subprocess
+import timeit
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +15,12 @@ import cola_kernels as ck
 from bench.harness import CORES, THREAD_COUNTS, Table, on_threads
 from bench.peers import online as peers
 
-# B, H, D, K. The kernel's constants were tuned on the first six.
+# B, H, D, K. The kernel was tuned on the first seven.
 SHAPES = [
     (1, 64, 8, 4),
     (1, 256, 16, 8),
     (16, 128, 28, 10),
+    (32, 128, 28, 10),
     (64, 128, 28, 10),
     (64, 256, 64, 64),
     (32, 512, 64, 16),
@@ -25,6 +28,7 @@ SHAPES = [
     (7, 333, 21, 3),
     (50, 200, 39, 26),
     (129, 385, 100, 11),
+    (40, 777, 30, 5),
 ]
 OURS = "cola-kernels"
 # Name, builder, steps per call. Shorter sequences suit the peers that pay per step or keep activations.
@@ -37,7 +41,6 @@ PEERS = [
     ("compiled PyTorch", peers.compiled_loop, 20),
 ]
 
-PEAK = Table("Microseconds per million fp32 operations in a loop of nothing but multiply-adds, on all cores")
 TRAINING = Table("Microseconds per training step; cases are B, H, D, K")
 ONE_STEP = Table("Microseconds per call of one step, carrying the state")
 
@@ -59,18 +62,25 @@ def test_the_peers_run_the_same_rule():
         carry, last = peers.torch_step(carry, u, target)
     _, scanned = peers.jitted_scan(1)(tuple(tensor.numpy() for tensor in first), x.numpy(), onehot.numpy())
     expected = net.learn(x, y).outputs[-1]
-    # Their mu starts a step earlier, as they have no mask for the first step.
-    torch.testing.assert_close([last, torch.tensor(scanned[-1].tolist())], [expected] * 2, rtol=0, atol=0.02)
+    torch.testing.assert_close([last, torch.tensor(scanned[-1].tolist())], [expected] * 2)
 
 
-def test_peak(measure, tmp_path):
-    library, source = tmp_path / "peak.so", Path(__file__).with_name("peak.cpp")
+@pytest.fixture(scope="module")
+def multiply_adds(tmp_path_factory):
+    """Keeps all cores at their peak for some milliseconds, and returns the number of operations done."""
+    library, source = tmp_path_factory.mktemp("peak") / "peak.so", Path(__file__).with_name("peak.cpp")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
     subprocess.run(["c++", *flags, source, "-o", library], check=True)
-    multiply_add = ctypes.CDLL(library).multiply_add
-    multiply_add.restype = ctypes.c_double
-    call = partial(multiply_add, ctypes.c_long(10**6), len(CORES))
-    measure(PEAK, "peak", "time", call, per=call() / 1e6)
+    function = ctypes.CDLL(library).multiply_add
+    function.restype = ctypes.c_double
+    return partial(function, ctypes.c_long(2 * 10**6), len(CORES))
+
+
+def share_of_peak(multiply_adds, shape, microseconds):
+    """The peak is measured anew beside each case, since it drifts on a shared machine."""
+    B, H, D, K = shape
+    peak = multiply_adds() / statistics.median(timeit.repeat(multiply_adds, number=1, repeat=25))
+    return f"{2 * B * (2 * H * (H + D) + 3 * H * K) / microseconds * 1e6 / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
 
 
 def contenders():
@@ -82,19 +92,18 @@ def contenders():
 
 
 @pytest.mark.parametrize(("shape", "name", "build", "T", "threads"), list(contenders()))
-def test_training(measure, shape, name, build, T, threads):
+def test_training(measure, multiply_adds, shape, name, build, T, threads):
     B, H, D, K = shape
     x, y = data(T, B, D, K)
     with on_threads(threads):
         train = partial(ck.OnlineRNN(D, H, K).learn, x, y) if name == OURS else build(x, y, H, K)
         microseconds = measure(TRAINING, case(shape), name, train, per=T)
-    if name == OURS and PEAK.times:
-        share = 2 * B * (2 * H * (H + D) + 3 * H * K) / 1e6 * PEAK.times["peak"]["time"] / microseconds
-        TRAINING.notes[case(shape)] = {"our share of peak": f"{share:.0%}"}
+    if name == OURS:
+        TRAINING.notes[case(shape)] = {"our share of the peak": share_of_peak(multiply_adds, shape, microseconds)}
 
 
 @pytest.mark.parametrize("name", [OURS, "JAX scan", "eager PyTorch"])
-@pytest.mark.parametrize("shape", SHAPES[:3], ids=case)
+@pytest.mark.parametrize("shape", [(1, 64, 8, 4), (1, 256, 16, 8), (7, 333, 21, 3)], ids=case)
 def test_one_step(measure, shape, name):
     B, H, D, K = shape
     x, y = data(1, B, D, K)
