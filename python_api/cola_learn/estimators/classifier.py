@@ -105,10 +105,11 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"X has {len(data)} sequences and y has {len(labels)} labels, expected one for each")
         if fitted and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise ValueError(f"classes is {classes}, expected {self.classes_} as in the first call")
-        classes = self.classes_ if fitted else np.unique(labels if classes is None else classes)
+        present = np.unique(labels)
+        classes = self.classes_ if fitted else present if classes is None else np.unique(classes)
         if len(classes) < 2:
             raise ValueError(f"there is only one class, {classes}, expected at least two; partial_fit takes `classes`")
-        if len(new := np.setdiff1d(labels, classes)):
+        if len(new := np.setdiff1d(present, classes)):
             raise ValueError(f"y has the new labels {new}, expected {classes}; give partial_fit all `classes` at first")
         if not fitted:
             self._start(data, names, classes)

@@ -46,7 +46,8 @@ def check_range(name: str, values: np.ndarray) -> None:
     """NaN, which is a gap, passes."""
     if values.dtype.kind != "f" or not values.size:
         return
-    if float(np.fmax.reduce(values, None)) > LIMIT or float(np.fmin.reduce(values, None)) < -LIMIT:
+    ends = (values.item(),) if values.size == 1 else (np.fmin.reduce(values, None), np.fmax.reduce(values, None))
+    if float(ends[0]) < -LIMIT or float(ends[-1]) > LIMIT:
         position = np.argwhere(np.abs(values) > np.float64(LIMIT))[0].tolist()
         raise ValueError(
             f"{name}{position} is {values[tuple(position)]}, expected a value within +-{LIMIT:g}, or NaN for a gap; "

@@ -61,12 +61,14 @@ def _without_gaps(data: Sequences) -> Sequences:
 
 def in_windows(data: Sequences, window: int) -> Sequences:
     """Joins every `window` steps into one of [window * D]. A sequence's first step is repeated to fill them."""
+    if window == 1:
+        return data
     counts = -(-data.lengths // window)
     starts, steps = counts.cumsum() - counts, data.steps
     if (data.lengths * len(data) == len(steps)).all():
         rows, lacking = steps.unflatten(0, (len(data), -1)), -data.lengths[0] % window
         steps = torch.cat([rows[:, :1].expand(-1, lacking, -1), rows], dim=1) if lacking else steps
-    elif window > 1 or counts.sum() < len(steps):
+    else:
         shift = data.starts + data.lengths - (starts + counts) * window
         index = np.arange(counts.sum() * window) + shift.repeat(counts * window)
         steps = steps.index_select(0, torch.from_numpy(np.maximum(index, data.starts.repeat(counts * window))))
