@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 
-def new_figure(path: Path, panels: int) -> tuple[Any, Any]:
-    """A figure and its row of axes. Raises now whatever would keep it from being saved as `path` later."""
+def new_figure(path: Path, panels: int, rows: int = 1) -> tuple[Any, Any]:
+    """A figure and its axes, `panels` to a row. Raises now whatever would keep it from being saved as `path` later."""
     try:
         from matplotlib.figure import Figure
     except ModuleNotFoundError:
         raise ModuleNotFoundError('plots need matplotlib: pip install "cola-kernels[learn]"') from None
-    figure = Figure(figsize=(4.5 * panels, 3.4), layout="constrained")
+    figure = Figure(figsize=(4.5 * panels, 3.4 * rows), layout="constrained")
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"cannot draw {path}: expected a name that ends in .png, .svg or .pdf")
-    axes = figure.subplots(1, panels, squeeze=False)[0]
+    axes = figure.subplots(rows, panels, squeeze=False).ravel()
     for each in axes:
         each.grid(alpha=0.3)
     return figure, axes

@@ -162,3 +162,22 @@ def test_the_tools_leave_the_random_generator_alone():
     before = torch.get_rng_state()
     ck.init_critical_(net, inputs)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("make", [lambda: ck.OnlineRNN(2, 4, 1), lambda: nn.RNN(2, 4)])
+def test_no_tensor_grows_with_the_inputs(make):
+    def largest_tensor(T, B):
+        net, inputs, sizes = make(), torch.zeros(1, 1, 2).expand(T, B, 2), []
+
+        class Watch(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                result = function(*args, **kwargs or {})
+                if isinstance(result, torch.Tensor):
+                    sizes.append(result.untyped_storage().nbytes())
+                return result
+
+        with Watch():
+            ck.lyapunov_exponent(net, inputs)
+        return max(sizes)
+
+    assert largest_tensor(300, 300) == largest_tensor(128, 128)

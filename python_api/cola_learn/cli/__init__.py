@@ -2,6 +2,7 @@
 
 import typer
 
+from cola_learn.cli.diagnose import diagnose
 from cola_learn.cli.evaluate import evaluate
 from cola_learn.cli.info import info
 from cola_learn.cli.train import train_command
@@ -19,4 +20,5 @@ app = typer.Typer(
 )
 app.add_typer(train, name="train")
 app.command()(evaluate)
+app.command()(diagnose)
 app.command()(info)
