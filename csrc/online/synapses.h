@@ -32,16 +32,17 @@ class Synapses {
         dense_(tokens_ ? H_ : rows_) {
     const Index vectors = ceil_div(units.count, lanes), bytes = dense_ * units.count * sizeof(Real);
     // Copying pays through the products that follow; short inference reads the weights where they are.
-    in_place_ = !batch.targets && units.count % lanes == 0 && batch.T * batch.B * dense_ < 16 * rows_;
+    const bool brief = !batch.targets && batch.T * batch.B < 16;
+    copied_rows_ = batch.targets ? rows_ : dense_;
     if (!spiking_ && !passes_down && bytes > kHoldFromBytes) most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
     panel_count_ = ceil_div(vectors, kTileVectors);
     panels_ = space.take<Panel>(panel_count_);
     for (Index p = 0; p < panel_count_; ++p) {
       const Share share(vectors, p, panel_count_);
       const Index first = share.first * lanes, stride = share.size * lanes;
-      panels_[p] = {{in_place_ ? nullptr : space.take<Real>(rows_ * stride), stride},
-                    first,
-                    std::min(stride, units.count - first)};
+      const Index width = std::min(stride, units.count - first);
+      panels_[p] = {
+          {brief && width == stride ? nullptr : space.take<Real>(copied_rows_ * stride), stride}, {}, first, width};
     }
     const Index capacity = std::max(batch.B, most_held_);
     for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, dense_ + lanes);
@@ -53,8 +54,9 @@ class Synapses {
   void load_from(Real* weights) {
     for_panels([&](Panel& panel) {
       const Matrix<Real> source{weights + units_.first + panel.first, H_};
-      if (in_place_) return void(panel.w = source);
-      for (Index j = 0; j < rows_; ++j) copy_in(source[j], panel.width, panel.w[j]);
+      for (Index j = 0; panel.w.data && j < copied_rows_; ++j) copy_in(source[j], panel.width, panel.w[j]);
+      if (!panel.w.data) panel.w = source;
+      panel.table = (copied_rows_ == rows_ ? panel.w : source).from(H_);
     });
   }
 
@@ -83,8 +85,8 @@ class Synapses {
       if (held_ && !due_)
         product(plain(overlap_), held_d_.from(0, panel.first), out, live, panel.width, held_, Mode::add, scale);
       for (Index b = 0; tokens_ && b < live; ++b) {
-        add_row(out[b], panel.w[H_ + feed.token[b]], panel.width, scale);
-        add_row(out[b], panel.w[rows_ - 1], panel.width, scale);
+        add_row(out[b], panel.table[feed.token[b]], panel.width, scale);
+        add_row(out[b], panel.table[rows_ - H_ - 1], panel.width, scale);
       }
       done(panel.first, panel.width);
     });
@@ -95,7 +97,7 @@ class Synapses {
   void pass_down(Matrix<Real> d, Index live, Matrix<Real> g) {
     for_panels([&](const Panel& panel) {
       const Mode mode = panel.first ? Mode::add : Mode::assign;
-      dot_products(d.from(0, panel.first), panel.w.from(H_), g, live, rows_ - H_ - 1, panel.width, mode);
+      dot_products(d.from(0, panel.first), panel.table, g, live, rows_ - H_ - 1, panel.width, mode);
     });
   }
 
@@ -105,7 +107,7 @@ class Synapses {
   void update(const Feed<Real>& feed) {
     for_panels([&](const Panel& panel) {
       const Matrix<Real> d = next_change().from(0, panel.first);
-      for (Index b = 0; tokens_ && b < feed.live; ++b) add_row(panel.w[H_ + feed.token[b]], d[b], panel.width, 1);
+      for (Index b = 0; tokens_ && b < feed.live; ++b) add_row(panel.table[feed.token[b]], d[b], panel.width, 1);
       for (Index i = 0; tokens_ && i < panel.width; i += lanes) {
         Vec<Real> sum{};
         for (Index b = 0; b < feed.live; ++b) sum += load(d[b] + i);
@@ -146,7 +148,8 @@ class Synapses {
   static constexpr Index kHoldFromBytes = 8 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
 
   struct Panel {
-    Matrix<Real> w;  // [rows_, width]
+    Matrix<Real> w;      // [rows_, width]
+    Matrix<Real> table;  // its rows from the inputs' on; inference never copies the tokens' rows
     Index first, width;
   };
 
@@ -156,7 +159,7 @@ class Synapses {
   }
 
   COLA_INLINE static void add_row(Real* to, const Real* from, Index width, Real scale) {
-    for (Index i = 0; i < width; i += lanes) store(to + i, load(to + i) + scale * load(from + i));
+    for_vectors(from, width, [&](Index i, Vec<Real> x) COLA_LAMBDA { store(to + i, load(to + i) + scale * x); });
   }
 
   void apply_held(const Panel& panel) {
@@ -175,11 +178,11 @@ class Synapses {
   bool tokens_, spiking_;
   Index dense_;  // the rows that z covers; a token's row and the bias that goes with it are looked up
   Panel* panels_;
-  Index panel_count_;
+  Index panel_count_, copied_rows_;
   Matrix<Real> z_, held_z_, spare_z_, held_d_, overlap_;
   Index held_ = 0, most_held_ = 0;
   Events<Real> events_;
-  bool in_place_, due_ = false, sparse_ = false;
+  bool due_ = false, sparse_ = false;
 };
 
 }  // namespace cola::COLA_ISA
