@@ -52,6 +52,7 @@ def test_a_saved_model_has_the_options_given_and_evaluates_to_the_same_score(com
     net = ck.load(model)
     assert (net.hidden_size, net.num_layers, net.lr, net.mu_max) == (9, 2, 0.03, 0)
     assert trained["score"] > 0.9
+    assert "has learnt from the validation data" in command.error("evaluate", model, "--data", digits, "--validate")
     assert command.run("evaluate", model, "--data", digits).stdout == f"test accuracy: {trained['score']:.2%}\n"
 
 
@@ -126,6 +127,22 @@ def test_a_bad_option_gets_one_line_that_names_it(command, digits, options, caus
 
 def test_a_task_that_makes_its_own_data_refuses_other_data(command, digits):
     assert "leave out --data" in command.error("train", "adding", "--data", digits)
+
+
+def test_a_model_is_never_written_over_its_data(command, story):
+    before = story.read_bytes()
+    assert "is the data" in command.error("train", "text", "--data", story, "--save", story)
+    assert story.read_bytes() == before
+
+
+def test_the_tasks_rate_and_gain_give_way_when_they_do_not_suit_the_options(command, digits):
+    usual, small, spiking = (
+        command.result("train", "row-mnist", "--data", digits, "--epochs", 0.1, *options)
+        for options in ((), ("--batch-size", 16), ("--cell", "rlif"))
+    )
+    layer = ck.OnlineRNN(1, 1, 1, cell="rlif")
+    assert (small["lr"], small["gain"]) == (usual["lr"] / 2, usual["gain"])
+    assert (spiking["lr"], spiking["gain"]) == (layer.lr, layer.gain)
 
 
 def test_evaluate_names_a_file_that_it_cannot_score(command, story, tmp_path):

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import struct
 import threading
+import unicodedata
 
 import numpy as np
 import pytest
@@ -121,6 +122,10 @@ def test_text_reads_the_same_with_a_bom_or_other_line_ends(saved):
 def test_text_in_another_encoding_is_refused(saved):
     with pytest.raises(ValueError, match=r"poem.*save it as UTF-8"):
         text.read_text(files.File("poem", saved))
+
+
+def test_text_reads_the_same_with_accents_apart_from_their_letters():
+    assert text.read_text(files.File("poem", unicodedata.normalize("NFD", POEM).encode())) == POEM.encode()
 
 
 def test_bytes_outside_the_vocabulary_share_one_id():

@@ -25,10 +25,18 @@ def evaluate(
     with common.plain_errors():
         common.check_device(device)
         notes = read_notes(model)
-        if (task := TASKS.get(notes.get("task", ""))) is None:
+        if not {"task", "recipe", "data"} <= notes.keys() or (task := TASKS.get(notes["task"])) is None:
             raise ValueError(f"{model} does not name its task, expected a model from train {'|'.join(TASKS)}")
         net = ck.load(model, device=device)
         net.backend = one_of("backend", backend, BACKENDS)
         problem = task.load(Source(data, Recipe(**notes["recipe"]), notes["data"]))
-        result = common.scored(task.name, problem.parts(validate)[1].to(device), net, validate)
+        size, expected = problem.layer.get("input_size"), getattr(net, "input_size", None)
+        if size and expected and size != expected:
+            raise ValueError(
+                f"{data} has {size} inputs to a step, expected {expected} like the data that {model} learnt"
+            )
+        rest, held_out = problem.parts(validate)
+        if rest is not problem.train and not notes.get("validate"):
+            raise ValueError(f"{model} has learnt from the validation data; train it with --validate to hold that out")
+        result = common.scored(task.name, held_out.to(device), net, validate)
     common.report(result, as_json, common.score_line(result["split"], result["metric"], result["score"]))

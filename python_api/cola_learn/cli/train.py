@@ -36,6 +36,9 @@ def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
     """Loads, trains, saves and scores. Returns what `--json` prints."""
     common.check_device(run.device)
     common.check_writable(run.save, run.plot)
+    for path in filter(None, (run.save, run.plot)):
+        if run.data and path.resolve() == run.data.resolve():
+            raise ValueError(f"{path} is the data, which would be lost; write to another file")
     curve = LearningCurve(run.plot) if run.plot else None
     plan = replace(recipe.plan(), rank=run.rank, ranks=run.ranks)
     problem = task.load(Source(run.data, recipe, {}))
@@ -88,7 +91,7 @@ def train_command(task: Task) -> Callable[..., None]:
         epochs: Annotated[float, Option(help="Passes over the data; may be a fraction.")] = usual.epochs,
         batch_size: Annotated[int, Option(min=1, max=2**16)] = usual.batch_size,
         lr: Annotated[float | None, Option(help="The first learning rate; it falls linearly to 0.")] = None,
-        gain: Annotated[float | None, Option(help="The scale of the first recurrent weights.")] = usual.gain,
+        gain: Annotated[float | None, Option(help="The scale of the first recurrent weights.")] = None,
         mu_max: Annotated[float | None, Option(help="The cap on the loop gain; 0 is one-step BPTT.")] = usual.mu_max,
         readout_lr_ratio: Annotated[float | None, Option(help="The readout's rate over lr.")] = usual.readout_lr_ratio,
         update: Annotated[str, Option(help="normalized, or the paper's plain sgd.")] = usual.update,
@@ -100,8 +103,11 @@ def train_command(task: Task) -> Callable[..., None]:
         backend: common.Backend = "auto",
         as_json: common.Json = False,
     ) -> None:
-        if lr is None and (cell, update) == (usual.cell, usual.update):  # the task's rate suits no other
-            lr = usual.lr
+        if gain is None and cell == usual.cell:
+            gain = usual.gain
+        # The task's rate suits only its own cell and update, and is too noisy for a smaller batch.
+        if lr is None and usual.lr and (cell, update) == (usual.cell, usual.update):
+            lr = usual.lr * min(1, batch_size / usual.batch_size) ** 0.5
         recipe = Recipe(
             hidden_size, num_layers, cell, epochs, batch_size, lr, gain, mu_max, readout_lr_ratio, update, seed
         )

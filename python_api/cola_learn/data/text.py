@@ -1,6 +1,7 @@
 """Penn Treebank, WikiText-2 and any other text, as the bytes of its UTF-8."""
 
 import io
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,9 @@ def read_wikitext(source: Path | None = None) -> list[bytes]:
 
 
 def read_text(file: File) -> bytes:
-    """The file's text, with no byte order mark and with every line ending in \\n."""
+    """The file's text, with no byte order mark, every line ending in \\n, and accents joined to their letters."""
     try:
-        text = io.TextIOWrapper(io.BytesIO(file.content), encoding="utf-8-sig").read().encode()
+        text = unicodedata.normalize("NFC", io.TextIOWrapper(io.BytesIO(file.content), "utf-8-sig").read()).encode()
     except UnicodeDecodeError as error:
         raise ValueError(f"{file.name} is not UTF-8 text (at byte {error.start:,}); save it as UTF-8") from None
     if b"\0" in text:
