@@ -27,6 +27,11 @@ class BPTT(Learner):
         super().__init__(net, self.parameters)
         self.window, self.last_step = window, last_step
         self.h: Tensor | None = None
+        self.layer: torch.nn.Module = self.rnn
+
+    def fuse(self) -> None:
+        """From now on, gets the same gradient from the fused loop."""
+        self.layer = ck.convert(self.rnn, rule="bptt")
 
     def learn(self, batch: Batch) -> None:
         if not batch.continues:
@@ -38,7 +43,7 @@ class BPTT(Learner):
             self.optimizer.step()
 
     def loss(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        hidden, h = self.rnn(inputs, self.h)
+        hidden, h = self.layer(inputs, self.h)
         self.h = h.detach()
         if self.last_step:
             hidden, targets, weights = h, targets[-1:], torch.ones(1)

@@ -82,10 +82,13 @@ def test_fptt_descends_its_regularised_loss_and_moves_its_averages(case):
 
 
 @pytest.mark.parametrize(("window", "last_step"), [(T, False), (T, True), (2, False)])
-def test_bptt_has_autograds_gradient_over_its_window(case, window, last_step):
+@pytest.mark.parametrize("fused", [False, True])
+def test_bptt_has_autograds_gradient_over_its_window(case, window, last_step, fused):
     net, batch = case
     net.lr = 0
     learner = BPTT(net, window, last_step)
+    if fused:
+        learner.fuse()
     learner.learn(batch)
     (W, V), losses = unrolled(net, batch, window)
     (losses[-1] if last_step else sum(losses[-window:])).backward()

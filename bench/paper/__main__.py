@@ -1,0 +1,56 @@
+"""Rebuilds docs/results.md's tables and plots. Stop it at any time: it goes on from its last measurement."""
+
+import argparse
+import re
+import shutil
+from pathlib import Path
+
+import torch
+
+from bench.harness import RESULTS, environment
+from bench.paper import figures, tables
+from bench.paper.lab import KINDS, Lab
+
+ROOT = Path(__file__).parents[2]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.paper", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds mnist, har, ptb, wikitext-2 and cifar-10")
+    parser.add_argument("--records", type=Path, default=ROOT / "build" / "paper.json", help="delete it to start afresh")
+    parser.add_argument("--only", choices=KINDS, help="measure only these, scores first, and leave the docs alone")
+    options = parser.parse_args()
+    lab = Lab(options.data, options.records, [options.only] if options.only else list(KINDS))
+    if not lab.has("row-mnist"):
+        parser.error(f"there is no folder {options.data / 'mnist'}")
+    torch.set_flush_denormal(True)  # as the fused layer does for itself
+
+    sections = {
+        "race": tables.race(lab),
+        "defaults": tables.defaults(lab),
+        "comparison": tables.comparison(lab, tables.BUDGETS, tables.MAIN_METHODS),
+        "rivals": tables.comparison(lab, tables.RIVAL_BUDGETS, tables.ALL_METHODS),
+    }
+    figures.draw(lab, (options.records.parent if options.only else ROOT / "docs") / "results.png")
+    if "times" in lab.kinds and "environment" not in lab.records:
+        lab.records["environment"] = environment()
+        lab.save()
+    if options.only:
+        return
+
+    env = lab.records["environment"]
+    sections["hardware"] = (
+        f"Measured on {env['cores']} cores of an {env['cpu']} ({env['instruction_set']}), "
+        f"with torch {env['versions']['torch']}."
+    )
+    page = ROOT / "docs" / "results.md"
+    text = page.read_text("utf-8")
+    for name, content in sections.items():
+        text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{content}\n\2", text, flags=re.DOTALL)
+    page.write_text(text, "utf-8")
+    RESULTS.mkdir(exist_ok=True)
+    shutil.copy(options.records, RESULTS / "paper.json")
+
+
+if __name__ == "__main__":
+    main()
