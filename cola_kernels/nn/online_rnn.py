@@ -220,11 +220,11 @@ class OnlineRNN(OnlineModule):
         return Model(weights, buffers["stats"], buffers["norms"], buffers["neurons"], settings)
 
     @classmethod
-    def from_torch(cls, rnn: torch.nn.RNN, readout: torch.nn.Linear, **options: Any) -> Self:
+    def from_torch(cls, rnn: torch.nn.RNNBase, readout: torch.nn.Linear, **options: Any) -> Self:
         """A net with copies of these modules' weights. The two biases of each layer are added together."""
-        if not isinstance(rnn, torch.nn.RNN) or not isinstance(readout, torch.nn.Linear):
+        if not isinstance(rnn, torch.nn.RNNBase) or not isinstance(readout, torch.nn.Linear):
             raise TypeError(f"got {type(rnn).__name__} and {type(readout).__name__}, expected nn.RNN and nn.Linear")
-        if rnn.nonlinearity != "tanh" or rnn.bidirectional or options.get("cell", "tanh") != "tanh":
+        if rnn.mode != "RNN_TANH" or rnn.bidirectional or options.get("cell", "tanh") != "tanh":
             raise ValueError("only a one-way tanh nn.RNN converts to an OnlineRNN; for the others, use ck.RNN")
         if readout.in_features != rnn.hidden_size:
             raise ValueError(f"the readout takes {readout.in_features} features, expected {rnn.hidden_size}")

@@ -75,13 +75,18 @@ def _infer(*arguments: Any) -> tuple[Tensor, ...]:
     return _real(*arguments)
 
 
+# A compiled graph has no result to check(), so the operators stay out of its CUDA graphs and raise their own faults.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 learn = torch.library.custom_op(
     "cola_kernels::learn",
     _real,
     mutates_args=("weights", "stats", "norms"),
     schema=_SCHEMA.format("(a!)", "(b!)", "(c!)"),
+    tags=_TAGS,
 )
-infer = torch.library.custom_op("cola_kernels::infer", _infer, mutates_args=(), schema=_SCHEMA.format("", "", ""))
+infer = torch.library.custom_op(
+    "cola_kernels::infer", _infer, mutates_args=(), schema=_SCHEMA.format("", "", ""), tags=_TAGS
+)
 learn.register_fake(_fake)
 infer.register_fake(_fake)
 

@@ -139,7 +139,13 @@ def test_a_replaced_weight_is_updated_where_it_lives_or_refused(backend):
 
 
 @pytest.mark.parametrize(
-    "rnn", [torch.nn.RNN(2, 3, nonlinearity="relu"), torch.nn.RNN(2, 3, bidirectional=True), torch.nn.RNN(2, 4)]
+    "rnn",
+    [
+        torch.nn.RNN(2, 3, nonlinearity="relu"),
+        torch.nn.RNN(2, 3, bidirectional=True),
+        torch.nn.GRU(2, 3),
+        torch.nn.RNN(2, 4),
+    ],
 )
 def test_stock_modules_without_an_equal_are_refused(rnn):
     with pytest.raises(ValueError, match=r"one-way tanh|takes 3 features"):

@@ -30,6 +30,11 @@ def test_inference_equals_the_stock_modules_in_both_directions(backend, num_laye
         assert_close(net.state_parts(state)["h"], last, 1e-5)
 
 
+def test_the_drop_in_converts_like_the_stock_layer():
+    rnn, head, x = ck.RNN(5, 19), torch.nn.Linear(19, 3), torch.randn(7, 4, 5)
+    assert_close(ck.OnlineRNN.from_torch(rnn, head)(x)[0], head(rnn(x)[0]), 1e-5)
+
+
 @pytest.mark.parametrize(("T", "B"), [(0, 3), (4, 0)])
 def test_an_empty_call_changes_nothing(backend, T, B):
     net = backend.net(2, 5, 3)
