@@ -26,8 +26,8 @@ NORMS = ("mass", "error", "readout")
 LIMIT = 1e12
 
 OK, BAD_INPUT, DIVERGED, TIMED_OUT = range(4)
-# One code per model: a list, or int32 [M] on the device. DIVERGED means that a weight ended beyond LIMIT, or that a
-# statistic or the loss is not finite.
+# One code per model: a list, or during CUDA graph capture int32 [M] on the device. DIVERGED means that a weight ended
+# beyond LIMIT, or that a statistic or the loss is not finite.
 Faults = list[int] | Tensor
 
 

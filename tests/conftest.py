@@ -1,4 +1,6 @@
+import os
 from functools import partial
+from importlib.util import find_spec
 
 import hypothesis
 import pytest
@@ -6,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from cola_kernels.ops import online, rnn, signal
-from tests.support import Backend
+from tests.support import TRITON, Backend
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -18,6 +20,27 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 KERNELS = [Backend("cpp")]
+if find_spec("triton"):
+    KERNELS.append(TRITON)
+    if TRITON.interpreted:
+        os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+        from tests.gpu.interpreter import speed_up
+
+        speed_up()
+else:
+    collect_ignore = ["gpu"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_triton = hasattr(item, "callspec") and any(value is TRITON for value in item.callspec.params.values())
+        if on_triton or item.path.parent.name == "gpu":
+            item.add_marker(pytest.mark.triton)
+        if on_triton and TRITON.interpreted and item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: too many steps for Triton's interpreter"))
+        if on_triton and "compile" in item.originalname:
+            item.add_marker(pytest.mark.full)  # tracing is slow, and does not look inside a back end
 
 
 @pytest.fixture(params=KERNELS, ids=lambda backend: backend.name)
@@ -35,6 +58,13 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _full_fp32_on_a_gpu(monkeypatch):
+    """The tolerances are those of fp32, which is how the interpreter computes TF32."""
+    if not TRITON.interpreted:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(autouse=True)

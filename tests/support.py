@@ -24,11 +24,18 @@ class Backend(NamedTuple):
     name: str
     device: str = "cpu"
 
+    @property
+    def interpreted(self):
+        return self == ("triton", "cpu")
+
     def net(self, *sizes, **options):
         return ck.OnlineRNN(*sizes, backend=self.name, device=self.device, **options)
 
     def tensor(self, values, **options):
         return torch.as_tensor(values, device=self.device, **options)
+
+
+TRITON = Backend("triton", "cuda" if torch.cuda.is_available() else "cpu")
 
 
 def data_folder(name):

@@ -72,7 +72,8 @@ def _run_backend(design: Design, models: list[Model], batch: Batch, results: Res
             raise
     check_models(design, models)
     if picked == "triton":
-        return import_module("cola_kernels.gpu.online").run(design, models, batch, results)
+        barrier = backend == "triton"  # "auto" leaves out the grid barrier until it has passed on a real GPU
+        return import_module("cola_kernels.gpu.online").run(design, models, batch, results, barrier)
     return oracle.run(design, models, batch, results)
 
 
@@ -94,10 +95,7 @@ def execute(design: Design, models: list[Model], batch: Batch, request: Request)
         return results, None
 
     faults = _run_backend(design, models, batch, results, request.backend)
-    captured = None
-    if not isinstance(faults, list) and faults.is_cuda and torch.cuda.is_current_stream_capturing():
-        captured = faults
-    else:
+    if isinstance(faults, list):
         raise_faults(faults, design, batch, request.batch_first)
     increment_version(changed)
-    return results, captured
+    return results, None if isinstance(faults, list) else faults

@@ -100,4 +100,5 @@ def check_case(kernel, case):
 
 
 def test_random_sizes_and_options(kernel):
-    settings(max_examples=100)(given(cases())(lambda case: check_case(kernel, case)))()
+    examples = 8 if kernel.name == "triton" else 100  # each is interpreted, or compiled anew
+    settings(max_examples=examples)(given(cases())(lambda case: check_case(kernel, case)))()

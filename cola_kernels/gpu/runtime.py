@@ -1,0 +1,90 @@
+"""The device, the precision and the launch options that a call runs with."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cola_kernels.gpu import tiles
+from cola_kernels.gpu.tiles import BF16, EXACT, FP16, TF32
+
+INTERPRETED: bool = tiles.INTERPRETED.value
+# The interpreter has no limit. It is given an H100's, so that it takes the same paths.
+INTERPRETER_PROCESSORS = 132
+# Data and results pass through windows of about this size, so memory does not grow with T.
+WINDOW_BYTES = 64 * 2**20
+OPERAND_TYPES = {BF16.value: torch.bfloat16, FP16.value: torch.float16}
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, in its current stream."""
+    if INTERPRETED and device.type == "cpu":
+        return np.errstate(all="ignore")  # masked lanes divide by 0
+    if device.type != "cuda":
+        raise ValueError(
+            f'the Triton back end runs on CUDA, but the tensors are on {device}; use .to("cuda") or backend="auto"'
+        )
+    return nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device)
+
+
+@cache
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETER_PROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def cudnn_precision(like: Tensor) -> int:
+    """What nn.RNN's products would have."""
+    setting = torch.backends.cudnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    return (TF32 if setting == "tf32" and like.dtype == torch.float32 else EXACT).value
+
+
+def precision(like: Tensor) -> tuple[int, int]:
+    """For the forward products, and for those that carry an error."""
+    if like.dtype == torch.float32 and torch.is_autocast_enabled(like.device.type):
+        if torch.get_autocast_dtype(like.device.type) == torch.float16:
+            return FP16.value, TF32.value
+        if not INTERPRETED:  # which has no bf16 arithmetic
+            return BF16.value, BF16.value
+    return (cudnn_precision(like),) * 2
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **options: Any) -> None:
+    """Grids have one axis, since the others end at 65,535."""
+    kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)
+
+
+def constant(rows: list[tuple[float, ...]], like: Tensor) -> Tensor:
+    """A small table on the device. A CUDA graph cannot hold a copy from ordinary host memory, so there it is filled."""
+    if not capturing(like.device):
+        return torch.tensor(rows, dtype=like.dtype, device=like.device)
+    table = like.new_empty(len(rows), len(rows[0]))
+    for column, values in enumerate(zip(*rows, strict=True)):
+        table[:, column].fill_(values[0])
+        for row, value in enumerate(values):
+            if value != values[0]:
+                table[row, column].fill_(value)
+    return table
+
+
+def window_steps(most: int, step_bytes: int) -> int:
+    return max(1, min(most, WINDOW_BYTES // step_bytes))
+
+
+def count(size: int, tile: int) -> int:
+    """The tiles that cover a size."""
+    return -(-size // tile)
+
+
+def padded(size: int, most: int | None = None) -> int:
+    """The side of a tile for a size: a power of two, and at least the 16 that a product needs."""
+    side = max(16, 1 << (size - 1).bit_length())
+    return side if most is None else min(side, most)
