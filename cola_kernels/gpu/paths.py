@@ -39,9 +39,13 @@ class ResidentPath(Workspace):
             tensor.zero_()
         self.exchange.h[:, -1:, :, : self.C.H] = torch.mul(*self.first_h())
         if runtime.INTERPRETED:
-            return self.run_in_halves(steps)
-        # A program fills a multiprocessor. The cooperative launch starts all of a wave at once, or fails.
-        wave = runtime.processors(self.work.nets.device) // P.parts
+            self.run_in_halves(steps)
+        else:
+            self.run_in_waves(steps)
+
+    def run_in_waves(self, steps: int) -> None:
+        """A program fills a multiprocessor. The cooperative launch starts all of a wave at once, or fails."""
+        wave = runtime.processors(self.work.nets.device) // self.P.parts
         for first_model in range(0, self.M, wave):
             self.launch(first_model, min(wave, self.M - first_model), 0, steps)
 

@@ -26,7 +26,7 @@ def columns_of(CHUNK: tl.constexpr, P: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_recurrent(weights: tl.tensor, units: tl.tensor, C: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    W = ()
+    W: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(P.chunks)):
         columns = columns_of(chunk, P)
         mask = (columns < C.H) & (units < C.H)[:, None]
@@ -60,7 +60,7 @@ def update_recurrent(
     W: tl.tuple, d: tl.tensor, h: tl.tensor, steps: Steps, diagonal: tl.tensor, C: tl.constexpr, P: tl.constexpr
 ) -> tl.tuple:
     """A spiking unit's weight in its `diagonal` column, [units], becomes 0."""
-    new = ()
+    new: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(P.chunks)):
         columns = columns_of(chunk, P)
         if P.parts == 1:

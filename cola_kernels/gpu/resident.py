@@ -258,7 +258,9 @@ def run_steps(
 
         if LEARN and C.learn:
             tally = load_tally(work, fed)
-            e, step_loss, error_power = score(o, softmax_terms(o, outs < C.K), work.targets, outs, fed * C.R + rows, w, C)
+            e, step_loss, error_power = score(
+                o, softmax_terms(o, outs < C.K), work.targets, outs, fed * C.R + rows, w, C
+            )
             loss, weight = loss + step_loss, weight + tally.weight
             g = (1 - settings.readout_decay) * product(W.hy, e, C.backward)
             slope = slope_at(cell.h, cell.v, C.cell)

@@ -6,7 +6,7 @@ from torch import Tensor
 from cola_kernels.gpu import replay, runtime, scan_kernels, signal_kernels, table
 from cola_kernels.gpu.cells import RELU, TANH
 from cola_kernels.gpu.runtime import count, launch, padded
-from cola_kernels.gpu.scan_kernels import Recurrence, Packed, Window
+from cola_kernels.gpu.scan_kernels import Packed, Recurrence, Window
 from cola_kernels.gpu.tiles import EXACT
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, PREV, Scan
@@ -92,10 +92,10 @@ def _recur(scan: Scan, x: Tensor, outputs: Tensor, w_hh: Tensor, state: Tensor |
                 window.carried[0, :B] = state
             for first in range(0, T, wide.steps):
                 steps = min(wide.steps, T - first)
-                arguments = window, *sequences, scan.starts, first, T, B, R, C
-                launch(scan_kernels.shuttle, steps * wide.tiles, *arguments, True)
+                shuttle = scan_kernels.shuttle, steps * wide.tiles, window, *sequences, scan.starts, first, T, B, R, C
+                launch(*shuttle, True)
                 wide.replays.run(wide.launch_steps, steps)
-                launch(scan_kernels.shuttle, steps * wide.tiles, *arguments, False)
+                launch(*shuttle, False)
                 window.carried[0] = window.carried[steps]
             if state is not None:
                 state.copy_(window.carried[0, :B])

@@ -84,6 +84,7 @@ class Tiled(NamedTuple):
     outs: int
     out_tiles: int
     readout_rows: int
+    readout_chunk: int
     score_chunk: int
     scorers: int  # programs per model that score the outputs
     side: int  # of a square of weights; the next three count them along H, D and K
@@ -108,9 +109,9 @@ def split(problem: Problem) -> Resident:
     return Resident(parts, SPLIT_UNITS, B, columns, chunks, max(32, padded(problem.design.input_size)), K, 8, atomic)
 
 
-def chunk(size: int, rows: int, precision: int) -> int:
-    """How much of a product's inner axis a tiled kernel takes at a time."""
-    return padded(size, 32 if precision == EXACT else 128 if rows <= 32 else 64)
+def chunk(size: int, side: int, precision: int) -> int:
+    """How much of a product's inner axis a tiled kernel takes at a time, for a result of 16 by `side`."""
+    return padded(size, 32 if precision == EXACT else 128 if side <= 32 else 64)
 
 
 def tiled(problem: Problem) -> Tiled:
@@ -128,6 +129,7 @@ def tiled(problem: Problem) -> Tiled:
         outs=outs,
         out_tiles=count(K, outs),
         readout_rows=16,
+        readout_chunk=chunk(H, outs, problem.precision[0]),
         score_chunk=padded(K, 1024),
         scorers=R // 16 if outs >= K else R,
         side=side,

@@ -142,7 +142,7 @@ def readout(work: Work, scratch: Scratch, t: tl.int32, M: tl.int64, C: tl.conste
     W = work.nets + m * C.size + C.readout_at + outs * (C.H + 1)
     r = state_of(work, m, C.L - 1, C) + C.R * C.H * ROW_R + rows * C.H
     o = tl.broadcast_to(tl.load(W + C.H, real, 0.0)[:, None], (P.outs, P.readout_rows))
-    o = contract(o, W, real, 1, r, tl.full(rows.shape, 1, tl.int1), C.H, P.chunk, C.forward)
+    o = contract(o, W, real, 1, r, tl.full(rows.shape, 1, tl.int1), C.H, P.readout_chunk, C.forward)
     at = work.outputs + ((t * M + m) * C.R + rows[None, :]) * C.K + outs[:, None]
     tl.store(at, tl.where((w >= 0)[None, :], o, 0.0), real[:, None])
     if C.learn and P.out_tiles == 1:

@@ -21,7 +21,9 @@ def make_shape(
     L, H = design.num_layers, design.hidden_size
     *layers, readout = map(math.prod, design.weight_shapes())
     neurons = 0 if design.cell == "tanh" else L * 4 * H
-    *starts, end = accumulate([sum(layers), readout, L * len(STATS) * H, len(NORMS) + L, neurons, len(Settings._fields)])
+    *starts, end = accumulate(
+        [sum(layers), readout, L * len(STATS) * H, len(NORMS) + L, neurons, len(Settings._fields)]
+    )
     data = (batch.inputs, batch.lengths, batch.resets, batch.targets, batch.step_weights, batch.schedule)
     return Shape(
         CELLS.index(design.cell),

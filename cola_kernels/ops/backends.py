@@ -12,6 +12,8 @@ from cola_kernels.ops.rnn_products import Products
 from cola_kernels.scan_job import Passes
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
+# For operators that may keep GPU memory between calls, or wait for the GPU: torch.compile's CUDA graphs leave them out.
+NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,)
 
 
 @cache

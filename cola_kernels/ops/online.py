@@ -4,7 +4,6 @@ from functools import cache, partial
 from importlib import import_module
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 

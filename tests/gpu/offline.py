@@ -11,15 +11,20 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
-from cola_kernels.gpu import runtime
+import cola_kernels as ck
+from cola_kernels.gpu import runtime, table
+from tests.rnn_support import both_passes
+from tests.support import make_data
 
 
 class Usage(NamedTuple):
     name: str
+    threads: int
     registers: int  # per thread
     spilled: int  # bytes of stack per thread
     shared: int  # bytes per program
@@ -31,11 +36,16 @@ def usage(kernel):
         file.flush()
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", report).groups()
-    return Usage(kernel.name, int(registers), int(stack), kernel.metadata.shared)
+    return Usage(kernel.name, 32 * kernel.metadata.num_warps, int(registers), int(stack), kernel.metadata.shared)
+
+
+def forcing(path, **tiles):
+    """Sends every call down one path, whatever the table says."""
+    return mock.patch.object(table, "choose", lambda problem, _: getattr(table, path)(problem)._replace(**tiles))
 
 
 @contextmanager
-def compiling_for(capability):
+def compiling_for(capability, path=None):
     """Launches on CPU tensors are specialised and compiled as usual, but do not run. Yields the distinct kernels."""
     kernels, run = [], jit.JITFunction.run
     driver = SimpleNamespace(
@@ -53,5 +63,60 @@ def compiling_for(capability):
         mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
         mock.patch.object(jit.JITFunction, "run", compile_only),
         mock.patch.object(runtime, "on_device", lambda device: nullcontext()),
+        forcing(path) if path else nullcontext(),
     ):
         yield kernels
+
+
+def online_call(capability, sizes, precision, options, *, path, learn=True, input_grad=False):
+    """The kernels of one call with every optional argument. `sizes` are B, H, D and K."""
+    B, H, D, K = sizes
+    net = ck.OnlineRNN(D, H, K, backend="triton", dtype=torch.float64 if precision == "fp64" else None, **options)
+    data = make_data(net, 2, B, lengths=True, resets=True, weights=True, lr=True)
+    data["inputs"] = torch.tensor(data["inputs"], requires_grad=input_grad)
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    narrow = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+    with compiling_for(capability, path) as kernels, torch.autocast("cpu", narrow, enabled=narrow is not None):
+        if learn:
+            net.learn(**data, state=net.initial_state(B))
+        else:
+            net.record(data["inputs"], lengths=data["lengths"], resets=data["resets"])
+    return [usage(kernel) for kernel in kernels]
+
+
+def rnn_calls(capability, B, H, precision, **options):
+    """The kernels of RNN's passes under both rules, and of teaching_signal."""
+    dtype = torch.float64 if precision == "fp64" else torch.float32
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"
+    layer, stats = ck.RNN(2, H, backend="triton", dtype=dtype, **options), torch.zeros(6, H, dtype=dtype)
+    with compiling_for(capability) as kernels:
+        for layer.rule, training in ("bptt", True), ("cola", True), ("cola", False):
+            both_passes(layer.train(training), 2, B, lengths=[2] * B if layer.bidirectional else None)
+        ck.ops.teaching_signal(*torch.ones(2, B, H), stats, None, backend="triton")
+    return [usage(kernel) for kernel in kernels]
+
+
+def compilations_over_lengths(path):
+    """How many kernels there are after one sequence length, and after a hundred."""
+    net, counts = ck.OnlineRNN(3, 20, 2, backend="triton", batch_first=True), []
+    layer = ck.RNN(3, 16, backend="triton", rule="bptt")
+    with compiling_for(90, path) as kernels:
+        for T in range(1, 101):
+            x, y = torch.zeros(3, T + 1, 3)[:, 1:] if T % 2 else torch.zeros(3, T, 3), torch.zeros(3, T, dtype=int)
+            net.learn(x, y, resets=y > 0, step_weights=torch.ones(T), lr=torch.ones(T))
+            layer(torch.zeros(T, 3, 3))[0].sum().backward()
+            counts.append(len(kernels))
+    return counts[0], counts[-1]
+
+
+def barrier_ptx():
+    net = ck.OnlineRNN(3, 130, 2, backend="triton")
+    with compiling_for(90) as kernels:
+        net(torch.zeros(1, 1, 3))
+    (kernel,) = (kernel for kernel in kernels if kernel.name == "run_steps")
+    assert kernel.metadata.launch_cooperative_grid
+    return kernel.asm["ptx"]
+
+
+def call_on_the_cpu():
+    ck.OnlineRNN(3, 4, 2, backend="triton")(torch.zeros(1, 1, 3))

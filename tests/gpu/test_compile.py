@@ -1,0 +1,116 @@
+"""Every kernel compiles for sm_80 and sm_90 within its budget. This needs no GPU."""
+
+import multiprocessing
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+
+from cola_kernels.gpu import table
+from tests.gpu import offline
+
+KIB = 1024
+# A multiprocessor's L1 cache, of which shared memory is a part, and the most shared memory for one program.
+L1 = {80: 192 * KIB, 90: 256 * KIB}
+SHARED = {80: 163 * KIB, 90: 227 * KIB}
+# What is not resident has no path to fall back on, so it must also fit the smaller GPUs, such as sm_86.
+SHARED_ANYWHERE = 99 * KIB
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    """compiler(function, ...) calls it in a process that does not interpret."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda *arguments, **options: pool.submit(*arguments, **options).result()
+
+
+def assert_within_budget(usages, capability):
+    for usage in usages:
+        assert usage.shared + usage.spilled * usage.threads <= L1[capability], usage
+        assert usage.shared <= (SHARED[capability] if usage.name == "run_steps" else SHARED_ANYWHERE), usage
+        assert usage.name == "run_steps" or usage.spilled <= 512, usage
+
+
+def cases(rows, usual):
+    """Each row for both targets. Only the `usual` ones run by default."""
+    for row in rows:
+        for capability in L1:
+            marks = () if (capability, *row)[: len(usual[0])] in usual else pytest.mark.full
+            yield pytest.param(capability, *row, marks=marks, id="-".join(map(str, (capability, *row))))
+
+
+ENTRIES = [
+    (path, precision, load, sizes)
+    for path, entries in {"single": table.SINGLE, "split": table.SPLIT}.items()
+    for (kind, load), largest in entries.items()
+    for precision in ([kind, "fp16"] if kind == "tf32" else [kind])
+    for sizes in largest
+]
+USUAL_ENTRIES = [
+    (90, "single", "tf32", "plain", (16, 128, 32, 16)),
+    (80, "single", "bf16", "heavy", table.SINGLE["bf16", "heavy"][0]),
+    (90, "split", "tf32", "plain", (64, 512, 64, 64)),
+    (80, "split", "fp32", "heavy", table.SPLIT["fp32", "heavy"][0]),
+]
+
+
+@pytest.mark.parametrize(("capability", "path", "precision", "load", "sizes"), list(cases(ENTRIES, USUAL_ENTRIES)))
+def test_an_entry_of_the_table(compiler, capability, path, precision, load, sizes):
+    options = {} if load == "plain" else {"cell": "radlif"}
+    extras = {"learn": load != "inference", "input_grad": (path, load) == ("single", "heavy")}
+    usages = compiler(offline.online_call, capability, sizes, precision, options, path=path, **extras)
+    assert "run_steps" in [usage.name for usage in usages]
+    assert_within_budget(usages, capability)
+
+
+TILED = {
+    "stack": ((200, 3000, 500, 10), {"num_layers": 3, "cell": "radlif"}),
+    "text": ((16, 512, 5000, 5000), {"tokens": True}),
+    "ones": ((1, 1, 1, 1), {"loss": "mse", "update": "sgd"}),
+    "regression": ((32, 300, 300, 64), {"loss": "mse", "cell": "rlif"}),
+}
+TILED_CASES = [(name, precision) for name in TILED for precision in ("tf32", "fp64")]
+TILED_CASES += [("regression", precision) for precision in ("bf16", "fp16", "fp32")]
+
+
+@pytest.mark.parametrize(("capability", "name", "precision"), list(cases(TILED_CASES, [(90, "text", "tf32")])))
+def test_the_tiled_path(compiler, capability, name, precision):
+    sizes, options = TILED[name]
+    call = offline.online_call, capability, sizes, precision, options
+    learning = compiler(*call, path="tiled", input_grad="tokens" not in options)
+    assert {"forward", "readout", "signal", "update"} <= {usage.name for usage in learning}
+    assert_within_budget(learning + compiler(*call, path="tiled", learn=False), capability)
+
+
+LAYERS = [(64, 128, "tf32"), (600, 1000, "tf32"), (1, 1, "fp32"), (512, 64, "fp32"), (32, 32, "fp64"), (9, 99, "fp64")]
+
+
+@pytest.mark.parametrize(("capability", "B", "H", "precision"), list(cases(LAYERS, [(90, 64, 128), (80, 600, 1000)])))
+def test_the_scans(compiler, capability, B, H, precision):
+    options = {"bidirectional": True, "nonlinearity": "relu"} if B > 500 else {}
+    usages = compiler(offline.rnn_calls, capability, B, H, precision, **options)
+    assert {"tracking_scan", "fixed_scan", "signal_step"} < {usage.name for usage in usages}
+    assert_within_budget(usages, capability)
+
+
+@pytest.mark.parametrize("path", ["single", *(pytest.param(p, marks=pytest.mark.full) for p in ("split", "tiled"))])
+def test_a_hundred_lengths_compile_once(compiler, path):
+    after_one, after_all = compiler(offline.compilations_over_lengths, path)
+    assert after_all == after_one > 0
+
+
+def test_the_barrier_compiles_to_a_release_and_a_loop_that_acquires(compiler):
+    lines = re.findall(r"\bbar\.sync|\bbra\b|\b(?:ld|st|atom|red)\.[\w.:]*global[\w.:]*", compiler(offline.barrier_ptx))
+    kinds = {"release": "R", "acquire": "A", "bar.sync": "|", "bra": "^", "st.": "s", "ld.global.cg": "x", "": "."}
+    order = "".join(next(letter for word, letter in kinds.items() if word in line) for line in lines)
+    # This program's stores, a block barrier, the release, then a polling loop; and the others' data is read past L1.
+    assert re.search(r"s[|^]*\|R[|^]*A\|*\^", order) and "x" in order, order
+
+
+def test_cpu_tensors_need_the_interpreter(compiler):
+    with pytest.raises(ValueError, match="runs on CUDA, but the tensors are on cpu"):
+        compiler(offline.call_on_the_cpu)

@@ -1,0 +1,126 @@
+"""The choice of path, and what a call promises on a GPU."""
+
+import copy
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.errors import OutOfResources
+
+import cola_kernels as ck
+from cola_kernels.gpu import online, paths, runtime, table
+from cola_kernels.gpu.tiles import TF32
+from cola_kernels.ops import online as operator
+from tests.support import TRITON, assert_matches_reference, assert_unchanged, make_data, snapshot
+
+
+def path_of(B, H, D=28, K=10, *, barrier=True, layers=1, **changes):
+    design = ck.job.Design("tanh", D, H, K, layers, False, "cross_entropy", "normalized")
+    problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132)._replace(**changes)
+    P = table.choose(problem, barrier)
+    return "tiled" if isinstance(P, table.Tiled) else "single" if P.parts == 1 else "split"
+
+
+def test_the_table_has_a_path_for_every_size():
+    assert [path_of(1, 1), path_of(16, 128), path_of(10**6, 128, learn=False)] == ["single"] * 3
+    assert [path_of(64, 128), path_of(16, 129), path_of(16, 2048)] == ["split"] * 3
+    assert [path_of(16, 2049), path_of(10**6, 8), path_of(1, 8, D=10**6), path_of(1, 8, layers=2)] == ["tiled"] * 4
+
+
+def test_the_split_path_needs_leave_room_and_an_order_that_may_vary():
+    assert path_of(64, 512) == path_of(16, 512, deterministic=True) == "split"
+    assert path_of(64, 512, barrier=False) == path_of(64, 512, processors=31) == "tiled"
+    assert path_of(64, 512, deterministic=True) == "tiled"
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_auto_leaves_out_the_grid_barrier(backend, monkeypatch):
+    monkeypatch.setattr(operator, "pick_backend", lambda *_: "triton")
+    net = ck.OnlineRNN(2, 130, 2, backend=backend, device=TRITON.device)
+    with mock.patch.object(paths, "launch", wraps=paths.launch) as launch:
+        net(TRITON.tensor(torch.zeros(1, 1, 2)))
+    assert any(call.kwargs.get("launch_cooperative_grid") for call in launch.mock_calls) == (backend == "triton")
+
+
+def test_all_steps_of_all_members_are_one_launch():
+    ensemble = ck.Ensemble(TRITON.net(2, 8, 2) for _ in range(3))
+    with mock.patch.object(paths, "launch", wraps=paths.launch) as launch:
+        ensemble.learn(**make_data(ensemble[0], 3, 2))
+    assert launch.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "refusal", [OutOfResources(2, 1, "shared memory"), RuntimeError("too many blocks in cooperative launch")]
+)
+def test_a_gpu_that_refuses_the_resident_kernel_gets_the_tiled_ones(refusal):
+    net = TRITON.net(2, 8, 2)
+    with mock.patch.object(paths.ResidentPath, "launch", side_effect=refusal):
+        assert_matches_reference(net, make_data(net, 2, 2))
+
+
+def test_a_long_call_stops_soon_after_a_bad_value(monkeypatch):
+    monkeypatch.setattr(paths, "RESIDENT_STEPS", 1)
+    monkeypatch.setattr(online, "STEPS_BETWEEN_CHECKS", 2)
+    net = TRITON.net(2, 8, 2)
+    data = make_data(net, 1000, 1)
+    data["targets"][2] = 7
+    with mock.patch.object(paths, "launch", wraps=paths.launch) as launch, pytest.raises(ValueError, match="is 7"):
+        net.learn(**data)
+    assert launch.call_count == 4
+
+
+def test_ctrl_c_leaves_a_usable_net(force):
+    force("tiled")
+    net = TRITON.net(70, 8, 2, tokens=True, weight_decay=3.0)
+    data, before, learn = make_data(net, 2, 1), snapshot(net), paths.TiledPath.learn
+
+    def interrupted(*arguments, **options):
+        learn(*arguments, **options)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(paths.TiledPath, "learn", interrupted), pytest.raises(KeyboardInterrupt):
+        net.learn(**data)
+    assert_unchanged(net, before)
+    assert_matches_reference(net, data)
+
+
+def test_offsets_beyond_32_bits():
+    net = TRITON.net(2, 8, 2)
+    memory = torch.empty(2**32 + 2, dtype=torch.uint8, device=TRITON.device)  # of which only three pages are touched
+    x, y = torch.randint(3, (3, 1, 2), dtype=torch.uint8, device=TRITON.device), [[0], [1], [1]]
+    spread = memory.as_strided(x.shape, (2**31, 0, 1)).copy_(x)
+    torch.testing.assert_close(tuple(copy.deepcopy(net).learn(spread, y)), tuple(net.learn(x, y)))
+
+
+@contextmanager
+def graph_of(call):
+    """Yields a function that replays `call` and returns its result. Without a GPU, it runs the same code again."""
+    if TRITON.interpreted:
+        with mock.patch.object(runtime, "capturing", return_value=True):
+            yield call
+    else:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = call()
+        yield lambda: graph.replay() or result
+
+
+def test_a_captured_call_learns_once_at_each_replay_and_keeps_a_fault_for_check(path):
+    ensemble = ck.Ensemble(TRITON.net(3, 17, 2, lr=lr) for lr in (0.02, 0.04))
+    x, y = map(TRITON.tensor, make_data(ensemble[0], 2, 2).values())
+    eager = copy.deepcopy(ensemble)
+    expected = [eager.learn(x, y) for _ in range(1 if TRITON.interpreted else 3)]  # this also loads the kernels
+    with graph_of(lambda: ensemble.learn(x, y)) as replay:
+        for wanted in expected:
+            result = replay()
+            result.check()
+            torch.testing.assert_close(tuple(result), tuple(wanted))
+        before = snapshot(ensemble)
+        torch.testing.assert_close(before, snapshot(eager))
+        x[1, 0, 2] = 1e13
+        result = replay()
+    assert result.outputs.isnan().all()
+    assert_unchanged(ensemble, before)
+    with pytest.raises(ValueError, match=r"inputs\[1, 0, 2\]"):
+        result.check()

@@ -1,0 +1,119 @@
+"""Each path of the online layer against the reference. The shared suite only meets the ones that the table picks."""
+
+import copy
+
+import pytest
+import torch
+
+import cola_kernels as ck
+from cola_kernels.gpu import runtime
+from tests.support import (
+    TRITON,
+    assert_close,
+    assert_matches_reference,
+    assert_same_learning,
+    make_data,
+    oracle_of,
+    snapshot,
+)
+
+pytestmark = pytest.mark.usefixtures("watch")
+
+MASKS = {"lengths": True, "resets": True, "gaps": True, "weights": True, "lr": True}
+F64 = {"dtype": torch.float64}
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("options", "masks"),
+    [
+        ({"readout_decay": 0.6, "weight_decay": 0.5}, MASKS),
+        (F64 | {"cell": "radlif", "tokens": True, "loss": "mse", "weight_decay": 3.0}, MASKS),
+        full({}, {}),
+        full({"update": "sgd", "loss": "mse"}, {"per_sequence": True, "lengths": True, "gaps": True}),
+        full(F64 | {"cell": "rlif"}, {"resets": True}),
+    ],
+    ids=lambda value: ",".join(value),
+)
+def test_options_over_two_calls_and_then_inference(path, options, masks):
+    net = TRITON.net(11, 20, 4, **options)
+    state = assert_matches_reference(net, make_data(net, 4, 5, **masks)).state
+    data = make_data(net, 2, 5, seed=1, **masks)
+    state = assert_matches_reference(net, data, state).state
+    data = {name: data[name] for name in ("inputs", "lengths", "resets") if name in data}
+    recordings = net.record(**data, state=state), oracle_of(net).record(**data, state=state.cpu())
+    for actual, expected in zip(*recordings, strict=True):
+        if expected is not None:
+            assert_close(actual, expected, 2e-4)
+
+
+def test_a_call_may_span_several_windows(path, monkeypatch):
+    monkeypatch.setattr(runtime, "WINDOW_BYTES", 6000)
+    net = TRITON.net(5, 18, 3, tokens=True, weight_decay=3.0)
+    assert_matches_reference(net, make_data(net, 5, 6, **MASKS))
+
+
+@pytest.mark.parametrize("shared", [False, full(True)])
+def test_an_ensemble_learns_as_its_members_would(path, shared):
+    ensemble = ck.Ensemble(TRITON.net(3, 17, 2, lr=lr, mu_max=lr * 10) for lr in (0.02, 0.08))
+    oracles, before = [oracle_of(net) for net in ensemble], [snapshot(net) for net in ensemble]
+    x, y = torch.randn(2, 3, 4, 3), torch.randint(2, (2, 3, 4))
+    given = (x[0], y[0]) if shared else (x, y)
+    result = ensemble.learn(*map(TRITON.tensor, given), shared=shared)
+    for m, oracle in enumerate(oracles):
+        for stacked, alone in zip(result, oracle.learn(x[m * (not shared)], y[m * (not shared)]), strict=True):
+            assert_close(stacked[m], alone, 2e-4)
+        assert_same_learning(ensemble[m], oracle, before[m], 2e-4)
+
+
+def test_the_split_path_with_atomics_and_chunks(force):
+    force("split", atomic=True, columns=256, chunks=2)
+    net = TRITON.net(3, 20, 4)
+    assert_matches_reference(net, make_data(net, 5, 3, resets=True))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "B", "options"),
+    [
+        ((70, 17, 70), 2, {"tokens": True, "weight_decay": 3.0}),
+        ((3, 5, 2), 70, {}),
+        full((140, 140, 70), 3, {"loss": "mse", "num_layers": 2}),
+    ],
+    ids=["many tokens and classes", "many rows", "wide"],
+)
+def test_the_tiled_path_over_several_tiles(force, sizes, B, options):
+    force("tiled", score_chunk=64)
+    net = TRITON.net(*sizes, **options)
+    assert_matches_reference(net, make_data(net, 3, B, gaps=True))
+
+
+def test_inference_takes_any_number_of_rows_in_one_launch():
+    net = TRITON.net(3, 9, 2)
+    x = make_data(net, 3, 37)["inputs"]
+    for actual, expected in zip(net(x), oracle_of(net)(x), strict=True):
+        assert_close(actual, expected, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(None, 6e-3), (torch.float16, 6e-3), (torch.bfloat16, 3e-2)],
+    ids=["tf32", "fp16", "bf16"],
+)
+def test_narrow_products_stay_close_even_with_tiny_errors(path, dtype, tolerance, monkeypatch):
+    if TRITON.interpreted and dtype != torch.float16:
+        pytest.skip("needs a GPU: the interpreter has neither TF32 nor bf16")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    net = TRITON.net(11, 40, 4)
+    oracle, exact, before = oracle_of(net), copy.deepcopy(net), net.weight_l0.cpu().clone()
+    data = make_data(net, 3, 8) | {"step_weights": [1e-9] * 3, "lr": 1e7}
+    oracle.weight_decay = net.weight_decay = exact.weight_decay = 0
+    with torch.autocast(TRITON.device, dtype, enabled=dtype is not None):
+        result = net.learn(**data)
+    assert result.outputs.dtype == net.weight_l0.dtype == torch.float32
+    assert_close(result.outputs, oracle.learn(**data).outputs, tolerance)
+    assert_close(net.weight_l0.cpu() - before, oracle.weight_l0 - before, tolerance)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert not exact.learn(**data).outputs.equal(result.outputs)

@@ -1,0 +1,35 @@
+"""RNN and teaching_signal where they take several tiles or windows, which the shared suite's sizes do not."""
+
+import pytest
+import torch
+
+import cola_kernels as ck
+from cola_kernels.gpu import replay, scans, table
+from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
+from tests.support import TRITON, assert_close
+
+pytestmark = pytest.mark.usefixtures("watch")
+
+
+@pytest.mark.parametrize("small_tiles", [False, True])
+@pytest.mark.parametrize("rule", ["cola", "bptt"])
+def test_a_packed_two_way_layer_equals_the_reference(rule, small_tiles, monkeypatch):
+    if small_tiles:
+        monkeypatch.setattr(table, "scan_fits", lambda *_: False)
+        monkeypatch.setattr(replay, "GRAPH_STEPS", 2)
+        monkeypatch.setattr(scans, "RULE_ROWS", 16)
+    layer = make_rnn(TRITON, 3, 18, bidirectional=True, rule=rule)
+    oracle, call = twin(layer), {"lengths": [5, 1, 3] * 6, "gaps": True}
+    assert_all_close(both_passes(layer, 5, 18, **call), both_passes(oracle, 5, 18, **call), 2e-4)
+    assert_close(layer.stats, oracle.stats, 2e-4)
+    assert_all_close(both_passes(layer.eval(), 2, 3), both_passes(oracle.eval(), 2, 3), 2e-4)
+
+
+def test_the_teaching_signal_of_more_rows_than_a_tile():
+    steps, results = torch.rand(2, 2, 600, 9), []
+    for backend, device in (TRITON, ("reference", "cpu")):
+        stats, prev = torch.zeros(6, 9, device=device), None
+        for s, slope in steps.to(device):
+            delta, prev = ck.ops.teaching_signal(s, slope, stats, prev, s[:, 0] > 0.2, backend=backend)
+        results.append({"delta": delta, "prev": prev, "stats": stats})
+    assert_all_close(*results, 2e-4)
