@@ -12,7 +12,7 @@ from cola_kernels.ops.rnn_products import Products
 from cola_kernels.scan_job import Passes
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
-# For operators that may keep GPU memory between calls, or wait for the GPU: torch.compile's CUDA graphs leave them out.
+# Keeps an operator out of torch.compile's CUDA graphs, where it could neither raise a fault nor keep a workspace.
 NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.job import Batch, Design, Model, Results
-from cola_kernels.ops.backends import is_eager
+from cola_kernels.ops.backends import NO_CUDA_GRAPH, is_eager
 from cola_kernels.ops.online import Request, allocate, execute
 from cola_kernels.reference import Settings
 
@@ -75,17 +75,15 @@ def _infer(*arguments: Any) -> tuple[Tensor, ...]:
     return _real(*arguments)
 
 
-# A compiled graph has no result to check(), so the operators stay out of its CUDA graphs and raise their own faults.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 learn = torch.library.custom_op(
     "cola_kernels::learn",
     _real,
     mutates_args=("weights", "stats", "norms"),
     schema=_SCHEMA.format("(a!)", "(b!)", "(c!)"),
-    tags=_TAGS,
+    tags=NO_CUDA_GRAPH,
 )
 infer = torch.library.custom_op(
-    "cola_kernels::infer", _infer, mutates_args=(), schema=_SCHEMA.format("", "", ""), tags=_TAGS
+    "cola_kernels::infer", _infer, mutates_args=(), schema=_SCHEMA.format("", "", ""), tags=NO_CUDA_GRAPH
 )
 learn.register_fake(_fake)
 infer.register_fake(_fake)

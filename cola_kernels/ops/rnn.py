@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import is_eager, pick_passes
+from cola_kernels.ops.backends import NO_CUDA_GRAPH, is_eager, pick_passes
 from cola_kernels.ops.last_step import check_loss_reaches_steps
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, Cola, Grads, Layer
@@ -106,7 +106,9 @@ _RULE = "Tensor(a!)? stats, Tensor(b!)? unchecked, int layer, float[] settings, 
 _FIELDS = len(Layer._fields)
 
 
-@torch.library.custom_op("cola_kernels::rnn_forward", mutates_args=(), schema=f"({_LAYER}) -> (Tensor, Tensor)")
+@torch.library.custom_op(
+    "cola_kernels::rnn_forward", mutates_args=(), schema=f"({_LAYER}) -> (Tensor, Tensor)", tags=NO_CUDA_GRAPH
+)
 def rnn_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _forward(Layer(*arguments[:_FIELDS]), arguments[_FIELDS])
 
@@ -115,6 +117,7 @@ def rnn_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     "cola_kernels::rnn_backward",
     mutates_args=("stats", "unchecked"),
     schema=f"({_LAYER}, {_RULE}, Tensor outputs, Tensor? g, Tensor? g_n, bool[] wanted) -> (Tensor{', Tensor' * 7})",
+    tags=NO_CUDA_GRAPH,
 )
 def rnn_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """`wanted` has a flag for each field of `Grads`."""
