@@ -49,7 +49,7 @@ def signal(
     B, H = s.shape
     C, warps = _rule_tiles(H, B, signal_kernels.GIVEN.value, False)
     with runtime.on_device(s.device):
-        arguments = s, slope, stats, now.zero_() if prev is None else prev, scored, delta, now, B, *_rule(settings), C
+        arguments = s, slope, stats, prev, scored, delta, now, B, *_rule(settings), C
         launch(signal_kernels.signal_step, count(H, C.units), *arguments, warps=warps)
 
 

@@ -58,12 +58,17 @@ def signal_of(loaded: tl.tuple, mu: tl.tensor, C: tl.constexpr) -> Signal:
 
 @triton.jit
 def load_prev(
-    prev: tl.tensor, scored: tl.tensor, B: tl.tensor, units: tl.tensor, rows: tl.tensor, C: tl.constexpr
+    prev: tl.tensor, loaded: tl.tuple, B: tl.tensor, units: tl.tensor, rows: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    """The last step's signal, and which rows are paired."""
-    at, first = prev + rows * C.H, tl.program_id(0) * C.units
-    signal = load_signal(at[None, :] + units[:, None], B * C.H, (units < C.H)[:, None] & (rows < B)[None, :])
-    return signal, (tl.load(at + 3 * B * C.H + first, scored, 0.0) > 0).to(signal.s.dtype)
+    """The last step's signal, and which of the `loaded` rows are paired."""
+    if prev is None:
+        zeros = tl.full((C.units, C.rows), 0, loaded[0].dtype)
+        signal, paired = Signal(zeros, zeros, zeros), rows < 0
+    else:
+        at, first = prev + rows * C.H, tl.program_id(0) * C.units
+        signal = load_signal(at[None, :] + units[:, None], B * C.H, (units < C.H)[:, None] & (rows < B)[None, :])
+        paired = tl.load(at + 3 * B * C.H + first, loaded[2], 0.0) > 0
+    return signal, paired.to(loaded[0].dtype)
 
 
 @triton.jit
@@ -78,7 +83,7 @@ def two_passes(
     settings: Settings,
     C: tl.constexpr,
 ) -> LoopGain:
-    """One step for any number of rows. `sequences` are g, h and delta. `now` may be `prev`, and delta may be g."""
+    """One step for any number of rows. `sequences` are g, h and delta. What it writes may overlie what it reads."""
     g, h, delta = sequences
     units = span(tl.program_id(0).to(tl.int64), C.units)
     mu, zeros = gain.mu, tl.full((C.units,), 0, gain.mu.dtype)
@@ -86,7 +91,7 @@ def two_passes(
     while block * C.rows < step[1]:
         rows = span(block, C.rows)
         loaded = load_rows(g, h, scored, step, units, rows, C)
-        before, paired = load_prev(prev, loaded[2], B, units, rows, C)
+        before, paired = load_prev(prev, loaded, B, units, rows, C)
         sums = alpha_sums(signal_of(loaded, mu, C), before, paired)
         above, below, pairs, block = above + sums[0], below + sums[1], pairs + tl.sum(paired, 0), block + 1
     gain = fit_alpha(gain, (above, below), pairs, settings)
@@ -95,7 +100,7 @@ def two_passes(
     while block * C.rows < step[1]:
         rows = span(block, C.rows)
         loaded = load_rows(g, h, scored, step, units, rows, C)
-        before, paired = load_prev(prev, loaded[2], B, units, rows, C)
+        before, paired = load_prev(prev, loaded, B, units, rows, C)
         signal = signal_of(loaded, mu, C)
         sums = mu_sums(signal, before, paired, gain.alpha)
         above, below, block = above + sums[0], below + sums[1], block + 1

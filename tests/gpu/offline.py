@@ -92,7 +92,8 @@ def rnn_calls(capability, B, H, precision, **options):
     with compiling_for(capability) as kernels:
         for layer.rule, training in ("bptt", True), ("cola", True), ("cola", False):
             both_passes(layer.train(training), 2, B, lengths=[2] * B if layer.bidirectional else None)
-        ck.ops.teaching_signal(*torch.ones(2, B, H), stats, None, backend="triton")
+        for prev, scored in (None, None), (torch.ones(4, B, H), torch.ones(B)):
+            ck.ops.teaching_signal(*torch.ones(2, B, H), stats, prev, scored, backend="triton")
     return [usage(kernel) for kernel in kernels]
 
 

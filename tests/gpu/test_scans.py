@@ -8,12 +8,10 @@ from cola_kernels.gpu import replay, scans, table
 from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
 from tests.support import TRITON, assert_close
 
-pytestmark = pytest.mark.usefixtures("watch")
-
 
 @pytest.mark.parametrize("small_tiles", [False, True])
 @pytest.mark.parametrize("rule", ["cola", "bptt"])
-def test_a_packed_two_way_layer_equals_the_reference(rule, small_tiles, monkeypatch):
+def test_a_packed_two_way_layer_equals_the_reference(watch, rule, small_tiles, monkeypatch):
     if small_tiles:
         monkeypatch.setattr(table, "scan_fits", lambda *_: False)
         monkeypatch.setattr(replay, "GRAPH_STEPS", 2)
@@ -25,7 +23,7 @@ def test_a_packed_two_way_layer_equals_the_reference(rule, small_tiles, monkeypa
     assert_all_close(both_passes(layer.eval(), 2, 3), both_passes(oracle.eval(), 2, 3), 2e-4)
 
 
-def test_the_teaching_signal_of_more_rows_than_a_tile():
+def test_the_teaching_signal_of_more_rows_than_a_tile(watch):
     steps, results = torch.rand(2, 2, 600, 9), []
     for backend, device in (TRITON, ("reference", "cpu")):
         stats, prev = torch.zeros(6, 9, device=device), None
@@ -33,3 +31,10 @@ def test_the_teaching_signal_of_more_rows_than_a_tile():
             delta, prev = ck.ops.teaching_signal(s, slope, stats, prev, s[:, 0] > 0.2, backend=backend)
         results.append({"delta": delta, "prev": prev, "stats": stats})
     assert_all_close(*results, 2e-4)
+
+
+def test_a_first_step_may_write_over_its_arguments():
+    out, stats = TRITON.tensor(torch.rand(4, 3, 5)), TRITON.tensor(torch.zeros(6, 5))
+    s = out[0].clone()
+    delta, _ = ck.ops.teaching_signal(out[0], out[2], stats, None, backend="triton", out=out)
+    assert_close(delta, s, 1e-6)
