@@ -88,8 +88,8 @@ def learn(options: Options, encoding: Encoding, layers: list[Layer], inputs: np.
             )
             labels = torch.from_numpy(lesson.labels[samples])
             loss = cross_entropy(logits, labels, reduction="sum", label_smoothing=options.label_smoothing)
-        # Descent, so that the signs are those of LTP and LTD.
-        steps = torch.autograd.grad(loss, [*weights, *biases], loss.new_tensor(-1 / options.batch_size))
+            # Descent, so that the signs are those of LTP and LTD.
+            steps = torch.autograd.grad(loss / -options.batch_size, [*weights, *biases])
         _update(options, layers, steps, float(scale))
         lesson.seen.add_(len(samples))
         scores[first : first + len(samples)] = logits

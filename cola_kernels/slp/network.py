@@ -17,8 +17,11 @@ from cola_kernels.slp.matrices import as_real, to_numpy
 from cola_kernels.slp.options import MOST_STEPS, Options
 from cola_kernels.slp.rule import check_range
 
-# With Dale's signs and full-size output weights, the feedback loop runs away.
+# With Dale's signs and full-size output weights, the feedback loop runs away. This suits up to 10 classes.
 _OUTPUT_SCALE = 0.2
+# Learning is stable while lr times the squared length of the mean input is small. The default rates suit up to this
+# much; MNIST has 35.
+_USUAL_INPUT = 45
 
 
 @checkpoint.register
@@ -36,9 +39,11 @@ class Network(nn.Module):
     Attributes:
         weights, biases: one for each layer; weights are [pre, post].
         seen: how many samples it has learnt from.
+        lr_factor: multiplies the learning rates. Unless `lr` was given, dense first inputs set it below 1.
     """
 
     seen: Tensor
+    lr_factor: Tensor
 
     @torch.inference_mode(False)
     def __init__(
@@ -56,19 +61,28 @@ class Network(nn.Module):
         self.options = Options.of(sizes, engine, seed=seed, **options)
         self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
         self.register_buffer("seen", torch.tensor(0))
-        generator = torch.Generator().manual_seed(self.options.seed)
-        for index, (m, n) in enumerate(pairwise(self.options.sizes)):
-            density = self.options.density[index]
-            weight = (2 * torch.rand(m, n, generator=generator) - 1) * (6 / (m + n)) ** 0.5
-            if engine != "gradient" and index == 1:
-                weight = _OUTPUT_SCALE * weight.abs()
-                weight[1::2] *= -1
-            mask = torch.rand(m, n, generator=generator) < density if density < 1 else None
+        self.register_buffer("lr_factor", torch.ones((), dtype=dtype))
+        for index, shape in enumerate(pairwise(self.options.sizes)):
+            sparse = self.options.density[index] < 1
+            self.register_buffer(f"mask{index}", torch.empty(shape, dtype=torch.bool) if sparse else None)
+            self.weights.append(nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False))
+            self.biases.append(nn.Parameter(torch.zeros(shape[1], dtype=dtype), requires_grad=False))
+        if not self.seen.is_meta:  # `load` brings its own values
+            self._initialise()
+
+    def _initialise(self) -> None:
+        options, generator = self.options, torch.Generator().manual_seed(self.options.seed)
+        for index, (weight, bias, mask) in enumerate(zip(self.weights, self.biases, self.masks, strict=True)):
+            m, n = weight.shape
+            weight.copy_((2 * torch.rand(m, n, generator=generator) - 1) * (6 / (m + n)) ** 0.5)
+            if options.engine != "gradient" and index == 1:
+                weight.abs_().mul_(_OUTPUT_SCALE * min(1, 10 / n) ** 0.5)[1::2] *= -1
             if mask is not None:
-                weight = torch.where(mask, weight / density**0.5, 0)
-            self.register_buffer(f"mask{index}", mask)
-            self.weights.append(nn.Parameter(weight.to(dtype), requires_grad=False))
-            self.biases.append(nn.Parameter(torch.zeros(n, dtype=dtype), requires_grad=False))
+                mask.copy_(torch.rand(m, n, generator=generator) < options.density[index])
+                weight.div_(options.density[index] ** 0.5).masked_fill_(~mask, 0)
+            # Cancels the pull of the conductances, which would leave excitatory neurons firing with no input.
+            reversal = 2 - torch.arange(n) % 2 * (index == 0)
+            bias.sub_((1 - options.leak) * options.conductance * reversal)
 
     @property
     def masks(self) -> list[Tensor | None]:
@@ -116,31 +130,46 @@ class Network(nn.Module):
         return self._learn(inputs, Lesson(labels, order, np.broadcast_to(scales, batches), self.seen))
 
     def fit(
-        self, inputs: Any, labels: Any, epochs: int = 1, *, after_epoch: Callable[[int, float], None] | None = None
+        self,
+        inputs: Any,
+        labels: Any,
+        epochs: int = 1,
+        *,
+        augment: Callable[[np.ndarray, np.random.Generator], Any] | None = None,
+        after_epoch: Callable[[int, np.ndarray], None] | None = None,
     ) -> Self:
         """Shuffled passes, over which the learning rates fall to zero along half a cosine.
 
-        `after_epoch(number, accuracy)` gets the share of that epoch's samples that were right before their update.
+        Args:
+            augment: gives each epoch's inputs, from the original ones and a random generator.
+            after_epoch: gets the epoch's number and, for each sample in turn, whether it was right before its update.
         """
         inputs = self._inputs(inputs)
         labels = self._labels(labels, len(inputs))
         epochs, batches = check_size("epochs", epochs), -(-len(inputs) // self.options.batch_size)
         for epoch in range(epochs if batches else 0):
-            order = np.random.default_rng([self.options.seed, 1 + int(self.seen)]).permutation(len(inputs))
+            rng = np.random.default_rng([self.options.seed, int(self.seen)])
+            order = rng.permutation(len(inputs))
             scales = (1 + np.cos(np.pi * (epoch + np.arange(batches) / batches) / epochs)) / 2
-            scores = self._learn(inputs, Lesson(labels, order, scales, self.seen))
+            shown = self._inputs(augment(inputs, rng)) if augment else inputs
+            if len(shown) != len(inputs):
+                raise ValueError(f"augment returned {len(shown)} samples, expected {len(inputs)}")
+            scores = self._learn(shown, Lesson(labels, order, scales, self.seen))
             if after_epoch:
-                after_epoch(epoch + 1, float(np.mean(scores.numpy().argmax(1) == labels[order])))
+                after_epoch(epoch + 1, scores.numpy().argmax(1) == labels[order])
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keep_precision(fn), recurse)
 
     def _learn(self, inputs: np.ndarray, lesson: Lesson) -> Tensor:
-        layers, options = self._layers(), self.options
+        options = self.options
         if max(options.lr) * lesson.lr_scale.max(initial=0) * options.weight_decay > 1:
             raise ValueError("lr * lr_scale * weight_decay is above 1, which would flip the weights; lower one of them")
-        encoding = Encoding(options.steps, self._stream() + 1 + int(self.seen), 1)
+        if options.adapt_lr and len(lesson.order) and not self.seen:
+            mean = inputs[lesson.order[:1000]].mean(0, np.float64)
+            self.lr_factor.fill_(_USUAL_INPUT / max(mean @ mean, _USUAL_INPUT))
+        layers, encoding = self._layers(), Encoding(options.steps, self._stream() + 1 + int(self.seen), 1)
         if options.engine == "gradient":
             return gradient.learn(options, encoding, layers, inputs, lesson)
         torch.autograd.graph.increment_version([*self.weights, *self.biases])
@@ -168,7 +197,8 @@ class Network(nn.Module):
             _check_tensor(f"biases[{index}]", bias, shape[1:], dtype)
             if mask is not None:
                 _check_tensor(f"mask{index}", mask, shape, torch.bool)
-            layers.append(Layer(weight, bias, mask, self.options.rule(index), self.options.lr[index]))
+            lr = self.options.lr[index] * float(self.lr_factor)
+            layers.append(Layer(weight, bias, mask, self.options.rule(index), lr))
         return layers
 
     def _inputs(self, inputs: Any) -> np.ndarray:

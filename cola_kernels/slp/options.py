@@ -11,9 +11,9 @@ from cola_kernels.slp.rule import FORMS, NO_SLP, SIGMAS, Strengths, check_range,
 
 MOST_STEPS = 100_000
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "spiking": {"steps": 20, "batch_size": 20, "lr": (0.2, 0.05)},
-    "rate": {"steps": 20, "batch_size": 20, "lr": (0.1, 0.05)},
-    "gradient": {"steps": 10, "batch_size": 50, "lr": 0.5},
+    "spiking": {"steps": 20, "batch_size": 20, "lr": (0.4, 0.2)},
+    "rate": {"steps": 20, "batch_size": 20, "lr": (0.3, 0.1)},
+    "gradient": {"steps": 10, "batch_size": 50, "lr": 1.0, "label_smoothing": 0.1, "weight_decay": 3e-5},
 }
 # The engines that have each of the settings that not all of them have.
 _ENGINES_WITH = {
@@ -36,6 +36,7 @@ class Options:
     lr: tuple[float, ...]  # for each layer of weights, like `density`
     density: tuple[float, ...]
     layers: tuple[int, ...]  # those that get SLP
+    adapt_lr: bool  # lower the learning rates if the first inputs are dense
     form: str | None = "share"
     strengths: Strengths = (0.1, 0.1, 0.0, 0.1)
     fraction: float = 0.2
@@ -62,7 +63,10 @@ class Options:
             )
         count = len(sizes) - 1
         given = {name: value for name, value in given.items() if value is not None or name == "form"}
-        raw = cls(sizes, engine, **{"density": 1.0, "layers": range(count), **DEFAULTS[engine], **given})
+        usual = {"density": 1.0, "layers": range(count), "adapt_lr": "lr" not in given, **DEFAULTS[engine]}
+        if engine == "rate":  # its feedback loop grows with the hidden layer
+            usual["lr"] = np.multiply(usual["lr"], min(1, 500 / sizes[1]))
+        raw = cls(sizes, engine, **usual | given)
 
         for name, engines in _ENGINES_WITH.items():
             if engine not in engines and getattr(raw, name) != getattr(cls, name):
@@ -91,6 +95,7 @@ class Options:
             "batch_size": check_size("batch_size", raw.batch_size),
             "refractory": check_size("refractory", raw.refractory, least=0),
             "layers": tuple(check_size("an entry of layers", layer, count - 1, 0) for layer in raw.layers),
+            "adapt_lr": bool(raw.adapt_lr),
             "strengths": check_strengths(raw.strengths),
             "lr": for_each_layer("lr", 1e6),
             "density": for_each_layer("density", 1),

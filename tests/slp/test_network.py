@@ -47,7 +47,9 @@ def reference_pass(net, inputs, labels):
         x, y = inputs[first : first + o.batch_size], np.eye(o.sizes[-1])[labels[first : first + o.batch_size]]
         spikes = reference.input_spikes(x, o.steps, net._stream() + 1 + first + np.arange(len(x)))
         if o.engine == "gradient":
-            output, dW, db = reference.gradient_updates(weights, biases, spikes, y, o.leak)
+            output, dW, db = reference.gradient_updates(
+                weights, biases, spikes, y + o.label_smoothing * (y.mean() - y), o.leak
+            )
         elif o.engine == "spiking":
             neuron = reference.Neuron(o.leak, o.synapse, o.conductance, o.refractory, o.reset)
             free, taught = reference.spiking_phases(weights, biases, spikes, y, neuron)
@@ -164,7 +166,7 @@ def test_it_learns_and_keeps_its_structure(engine):
     net.fit(*make_data(1000), epochs=3, after_epoch=lambda *report: accuracies.append(report))
     inputs, labels = make_data(200, seed=1)
     assert (net(inputs).argmax(1).numpy() == labels).mean() > 0.97
-    assert [epoch for epoch, _ in accuracies] == [1, 2, 3] and accuracies[-1][1] > 0.95 and net.seen == 3000
+    assert [epoch for epoch, _ in accuracies] == [1, 2, 3] and accuracies[-1][1].mean() > 0.95 and net.seen == 3000
     for weight, mask in zip(net.weights, net.masks, strict=True):
         assert not weight[~mask].any()
     if engine != "gradient":
@@ -179,6 +181,15 @@ def test_prediction_changes_nothing_and_ignores_the_other_samples(engine):
     torch.testing.assert_close(net(inputs[5:6]), scores[5:6])
     assert not torch.equal(net(inputs, steps=3), scores)
     assert_unchanged(net, before)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_default_rates_also_learn_from_many_bright_inputs(engine):
+    inputs, labels = make_data(2200, 800)
+    inputs = 0.6 + 0.4 * inputs
+    net = Network((800, 100, 4), engine=engine).fit(inputs[200:], labels[200:])
+    assert (net(inputs[:200]).argmax(1).numpy() == labels[:200]).mean() > 0.95 and net.lr_factor < 0.2
+    assert Network((800, 9, 4), engine=engine, lr=0.1).fit(inputs[:9], labels[:9]).lr_factor == 1
 
 
 def test_rates_are_the_spike_counts_of_the_free_phase():
@@ -237,7 +248,7 @@ def test_no_samples_or_no_learning_rate_changes_no_weight(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_huge_learning_rate_leaves_finite_weights(engine):
-    net = make_net(engine, lr=1e6, form=None)
+    net = make_net(engine, lr=1e6, form=None, weight_decay=0)
     net.learn(*make_data(200), lr_scale=1e6)
     assert all(p.isfinite().all() for p in net.parameters())
 

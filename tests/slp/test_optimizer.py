@@ -88,3 +88,19 @@ def test_weights_that_it_cannot_act_on_are_refused():
         attach(torch.optim.SGD(model.parameters(), 0.1), params=other.parameters())
     with pytest.raises(ValueError, match="no 2-D parameter"):
         attach(torch.optim.SGD(nn.Conv2d(1, 1, 3).parameters(), 0.1))
+
+
+def test_an_snntorch_model_learns_with_it():
+    snntorch = pytest.importorskip("snntorch", reason="needs snntorch")
+    first, neurons, second = nn.Linear(10, 40), snntorch.Leaky(beta=0.8), nn.Linear(40, 2)
+    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()], 0.02)
+    attach(optimizer)
+    inputs = torch.randn(64, 10)
+    labels = (inputs[:, 0] > 0).long()
+    for _ in range(30):
+        neurons.reset_mem()
+        logits = second(sum(neurons(first(inputs))[0] for _ in range(4)) / 4)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits, labels).backward()
+        optimizer.step()
+    assert (logits.argmax(1) == labels).float().mean() > 0.95
