@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 import cola_kernels as ck
 from cola_kernels.nn.base import check_size
 from cola_learn import training
-from cola_learn.estimators.common import seeded
+from cola_learn.estimators.common import known_classes, seeded
 from cola_learn.estimators.sequences import Scaler, in_windows, read_sequences
 
 MOST_STEPS = 16  # COLA learns little from the early steps of a longer sequence
@@ -103,14 +103,7 @@ class SequenceClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(labels)
         if len(labels) != len(data):
             raise ValueError(f"X has {len(data)} sequences and y has {len(labels)} labels, expected one for each")
-        if fitted and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
-            raise ValueError(f"classes is {classes}, expected {self.classes_} as in the first call")
-        present = np.unique(labels)
-        classes = self.classes_ if fitted else present if classes is None else np.unique(classes)
-        if len(classes) < 2:
-            raise ValueError(f"there is only one class, {classes}, expected at least two; partial_fit takes `classes`")
-        if len(new := np.setdiff1d(present, classes)):
-            raise ValueError(f"y has the new labels {new}, expected {classes}; give partial_fit all `classes` at first")
+        classes = known_classes(labels, classes, self.classes_ if fitted else None)
         if not fitted:
             self._start(data, names, classes)
         self._scaler.update(data.steps.numpy())

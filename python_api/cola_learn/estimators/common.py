@@ -67,3 +67,16 @@ def in_order(name: str, data: Any, expected: list[Any] | None) -> Any:
     if set(found) != set(expected):
         raise ValueError(f"{name} has the columns {found}, expected {expected} as before")
     return data[expected]
+
+
+def known_classes(labels: np.ndarray, given: Any, earlier: np.ndarray | None) -> np.ndarray:
+    """A classifier's sorted classes: those of earlier calls, or else those given, or else those in `labels`."""
+    if earlier is not None and given is not None and not np.array_equal(np.unique(given), earlier):
+        raise ValueError(f"classes is {given}, expected {earlier} as in the first call")
+    present = np.unique(labels)
+    classes = earlier if earlier is not None else present if given is None else np.unique(given)
+    if len(classes) < 2:
+        raise ValueError(f"there is only one class, {classes}, expected at least two; partial_fit takes `classes`")
+    if len(new := np.setdiff1d(present, classes)):
+        raise ValueError(f"y has the new labels {new}, expected {classes}; give partial_fit all `classes` at first")
+    return classes
