@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cola_learn.estimators.classifier import SequenceClassifier
     from cola_learn.estimators.forecaster import Forecaster
+    from cola_learn.slp.classifier import SLPClassifier
 
-__all__ = ["Forecaster", "SequenceClassifier"]
+__all__ = ["Forecaster", "SLPClassifier", "SequenceClassifier"]
 
 # Imported on first use, since only they need scikit-learn.
 _ESTIMATORS = {
     "Forecaster": "cola_learn.estimators.forecaster",
+    "SLPClassifier": "cola_learn.slp.classifier",
     "SequenceClassifier": "cola_learn.estimators.classifier",
 }
 

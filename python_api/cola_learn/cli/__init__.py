@@ -6,11 +6,13 @@ from cola_learn.cli.diagnose import diagnose
 from cola_learn.cli.evaluate import evaluate
 from cola_learn.cli.info import info
 from cola_learn.cli.train import train_command
+from cola_learn.slp import command as slp
 from cola_learn.tasks import TASKS
 
 train = typer.Typer(help="Train a network on a task, and score it.", no_args_is_help=True)
 for task in TASKS.values():
     train.command(task.name, help=task.help)(train_command(task))
+train.command(slp.TASK)(slp.slp_mnist)
 
 app = typer.Typer(
     help="Train recurrent and spiking networks online.",

@@ -1,7 +1,7 @@
 """cola-kernels evaluate MODEL"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +10,7 @@ from cola_kernels.checkpoint import read_notes
 from cola_kernels.nn.base import one_of
 from cola_kernels.ops.backends import BACKENDS
 from cola_learn.cli import common
+from cola_learn.slp import command as slp
 from cola_learn.tasks import TASKS, Recipe, Source
 
 
@@ -25,18 +26,25 @@ def evaluate(
     with common.plain_errors():
         common.check_device(device)
         notes = read_notes(model)
-        if not {"task", "recipe", "data"} <= notes.keys() or (task := TASKS.get(notes["task"])) is None:
-            raise ValueError(f"{model} does not name its task, expected a model from train {'|'.join(TASKS)}")
-        net = ck.load(model, device=device)
-        net.backend = one_of("backend", backend, BACKENDS)
-        problem = task.load(Source(data, Recipe(**notes["recipe"]), notes["data"]))
-        size, expected = problem.layer.get("input_size"), getattr(net, "input_size", None)
-        if size and expected and size != expected:
-            raise ValueError(
-                f"{data} has {size} inputs to a step, expected {expected} like the data that {model} learnt"
-            )
-        rest, held_out = problem.parts(validate)
-        if rest is not problem.train and not notes.get("validate"):
-            raise ValueError(f"{model} has learnt from the validation data; train it with --validate to hold that out")
-        result = common.scored(task.name, held_out.to(device), net, validate)
+        if notes.get("task") == slp.TASK:
+            result = slp.evaluate_saved(model, notes, data, validate)
+        else:
+            result = _score(model, notes, data, validate, device, backend)
     common.report(result, as_json, common.score_line(result["split"], result["metric"], result["score"]))
+
+
+def _score(
+    model: Path, notes: dict[str, Any], data: Path | None, validate: bool, device: str, backend: str
+) -> dict[str, Any]:
+    if not {"task", "recipe", "data"} <= notes.keys() or (task := TASKS.get(notes["task"])) is None:
+        raise ValueError(f"{model} does not name its task, expected a model from train {'|'.join(TASKS)}")
+    net = ck.load(model, device=device)
+    net.backend = one_of("backend", backend, BACKENDS)
+    problem = task.load(Source(data, Recipe(**notes["recipe"]), notes["data"]))
+    size, expected = problem.layer.get("input_size"), getattr(net, "input_size", None)
+    if size and expected and size != expected:
+        raise ValueError(f"{data} has {size} inputs to a step, expected {expected} like the data that {model} learnt")
+    rest, held_out = problem.parts(validate)
+    if rest is not problem.train and not notes.get("validate"):
+        raise ValueError(f"{model} has learnt from the validation data; train it with --validate to hold that out")
+    return common.scored(task.name, held_out.to(device), net, validate)

@@ -1,0 +1,1 @@
+"""The slp-mnist task, its analyses and SLPClassifier, on top of `ck.slp.Network`."""

@@ -1,0 +1,162 @@
+import pickle
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.utils.estimator_checks import check_estimator
+
+import cola_kernels as ck
+from cola_learn import SLPClassifier
+from cola_learn.slp.data import Data, Samples, load
+from cola_learn.slp.figures import FIGURES
+from cola_learn.slp.runs import Run
+from tests.learn import event_files
+from tests.support import data_folder
+
+ENGINES = ["spiking", "rate", "gradient"]
+NAMES = np.array(["zero", "=one", "zwei", "très", *"456789"])
+
+
+def small_digits():
+    X, y = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    return X[order] / 16, NAMES[y[order]]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_classifier_learns_labels_of_any_type(engine):
+    X, y = small_digits()
+    model = SLPClassifier(100, engine=engine, epochs=10, random_state=0).fit(X[300:], y[300:])
+    assert model.score(X[:300], y[:300]) > 0.9
+    probabilities = pickle.loads(pickle.dumps(model)).predict_proba(X[:300])
+    np.testing.assert_allclose(probabilities.sum(1), 1)
+    np.testing.assert_array_equal(model.classes_[probabilities.argmax(1)], model.predict(X[:300]))
+
+
+def test_the_classifier_learns_in_parts_from_a_table():
+    X, y = small_digits()
+    X, model = pd.DataFrame(X).add_prefix("pixel"), SLPClassifier(100, random_state=0)
+    for first in list(range(300, len(y), 7)) * 3:
+        model.partial_fit(X[first : first + 7], y[first : first + 7], classes=NAMES)
+    assert model.score(X[:300], y[:300]) > 0.8
+
+
+def test_unscaled_inputs_are_named_and_change_nothing():
+    X, y = small_digits()
+    model = SLPClassifier(20, epochs=1)
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        model.partial_fit(16 * X, y)
+    assert not hasattr(model, "net_")
+    before = model.fit(X, y).predict_proba(X[:5])
+    for call in (model.fit, model.partial_fit):
+        with pytest.raises(ValueError, match="from 0 to 1"):
+            call(16 * X, y)
+    np.testing.assert_array_equal(model.predict_proba(X[:5]), before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_classifier_passes_scikit_learns_own_checks(monkeypatch):
+    check = ck.slp.Network._inputs
+
+    def squeezed(net, inputs):
+        """The checks bring data of any size."""
+        inputs = np.asarray(inputs, float)
+        return check(net, np.where(np.isfinite(inputs) & (inputs > 0), np.tanh(inputs / 4), inputs))
+
+    monkeypatch.setattr(ck.slp.Network, "_inputs", squeezed)
+    wording = "estimators_nan_inf", "fit_non_negative", "positive_only_tag_during_fit"
+    exempt = {f"check_{name}": "the input is refused in other words" for name in wording}
+    check_estimator(SLPClassifier(32, engine="rate", epochs=60), expected_failed_checks=exempt)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--engine", "spiking", "--form", "gain", "--refractory", 1, "--density", 0.8],
+        ["--engine", "rate", "--form", "none", "--stdp", "symmetric", "--lr", 0.3, "--lr", 0.1],
+        ["--engine", "gradient", "--form", "copy", "--strength", 0.001, "--layers", 2, "--epochs", 30],
+    ],
+    ids=lambda options: options[1],
+)
+def test_the_command_trains_and_its_model_scores_the_same_later(command, digits, tmp_path, options):
+    model = tmp_path / "model.safetensors"
+    result = command.result("train", "slp-mnist", "--data", digits, "--hidden", 64, "--save", model, *options)
+    assert result["score"] > 0.9 and result["engine"] == options[1]
+    assert command.result("evaluate", model, "--data", digits)["score"] == result["score"]
+
+
+def test_one_command_draws_every_figure(command, digits, tmp_path):
+    folder = tmp_path / "new" / "figures"
+    result = command.result("train", "slp-mnist", "--data", digits, "--hidden", 32, "--validate", "--figures", folder)
+    assert {path.stem for path in folder.iterdir() if path.stat().st_size > 10_000} == set(FIGURES)
+    assert result["split"] == "validation" and result["without_slp"]["hidden_rate"] != result["hidden_rate"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--dataset", "shd"], "dataset is 'shd'"),
+        (["--form", "spread"], "form is 'spread'"),
+        (["--layers", 2], "only the gradient engine"),
+        (["--strength", -1], "none negative"),
+        (["--dataset", "n-mnist"], "n-mnist"),
+    ],
+)
+def test_a_bad_option_is_one_plain_line(command, digits, options, message):
+    assert message in command.error("train", "slp-mnist", "--data", digits, *options)
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "side"), [("n-mnist", event_files.n_mnist, 34), ("dvs-gesture", event_files.ibm_gesture, 32)]
+)
+def test_it_learns_from_event_counts(command, tmp_path, name, write, side):
+    write(tmp_path, [(sample < 20, sample % 2) for sample in range(26)])
+    data = load(name, tmp_path, False)
+    assert data.train.inputs.shape == (20, side**2) and (data.train.inputs.max(1) == 1).all()
+    assert command.result("train", "slp-mnist", "--dataset", name, "--data", tmp_path, "--epochs", 30)["score"] == 1
+
+
+def test_shifted_images_keep_their_shape_and_move_within_reach():
+    images = np.zeros((200, 5, 7), np.float32)
+    images[:, 2, 3] = 1
+    shifted = Data(Samples(images.reshape(200, -1), None), None, (5, 7), 2).shifter(1)(None, np.random.default_rng(0))
+    places = {tuple(place) for place in np.argwhere(shifted.reshape(images.shape))[:, 1:]}
+    assert places == {(row, column) for row in (1, 2, 3) for column in (2, 3, 4)} and shifted.sum() == 200
+
+
+def test_the_measures_match_a_case_worked_out_by_hand():
+    net = ck.slp.Network((2, 2, 2), steps=10)
+    net.weights[0].copy_(torch.tensor([[1.0, 0], [0, 0]]))  # neuron 0 fires at every step, and neuron 1 never
+    net.weights[1].copy_(torch.tensor([[0.0, 1], [0, 0]]))
+    samples = Samples(np.float32([[1, 0]] * 4), np.array([1, 1, 1, 0]))
+    run = Run(net, Data(samples, samples, (1, 2), 2), correct=[np.arange(3000) >= 500])
+    assert run.confusion().tolist() == [[0, 1], [0, 3]]
+    per_sample = (2 * 0.5 * 2 + 2 * 0.5 * 2) * 0.9 * 10
+    assert run.measures() == pytest.approx(
+        {
+            "hidden_rate": 0.5,
+            "incoming_weight_spread": 1,
+            "outgoing_weight_spread": 1,
+            "confusion_evenness": 0,
+            "samples_to_90_percent": 1400,
+            "picojoules_per_sample": per_sample,
+            "conventional_picojoules_per_sample": 8 * 4.6,
+            "picojoules_to_90_percent": 1400 * per_sample,
+        }
+    )
+
+
+@pytest.mark.parametrize("engine", ["spiking", *(pytest.param(name, marks=pytest.mark.full) for name in ENGINES[1:])])
+def test_one_epoch_of_mnist_reaches_95_percent(command, engine):
+    result = command.result("train", "slp-mnist", "--data", data_folder("mnist"), "--engine", engine, "--epochs", 1)
+    assert result["score"] > 0.95
+
+
+def test_the_rnn_example_learns_with_and_without_slp():
+    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "slp_optimizer.py"))
+    assert min(names["accuracy"].values()) > 0.9
+    assert names["weights"]["SLP"] < names["weights"]["no SLP"]  # SLP-post only depresses
