@@ -38,6 +38,7 @@ class ConvCell(Cell):
         self.bias, self.learning = net.bias.detach(), call.batch.targets is not None
         if self.learning:
             self.steps, self.trainer = UnitSteps(net.norms), trainer_for(net.encoder, net.encoder_norms, input_grad)
+        self.encoder_lr_ratio = net.encoder_lr_ratio
         self.twice_drive: Any = None
         self.owed: _Owed | None = None
 
@@ -124,7 +125,8 @@ class ConvCell(Cell):
             grad, w = (grad, w) if self.live is None else (grad[self.live], w[self.live])
             scored = w[:, 0] > 0
             rows = Scored(int(scored.sum()), (w / steps).where(w > 0, 1), None if scored.all() else scored)
-        pace = Pace(rate / steps, 1 - self.settings.weight_decay * rate / steps, self.normalized)
+        rate *= self.encoder_lr_ratio / steps
+        pace = Pace(rate, 1 - self.settings.weight_decay * rate, self.normalized)
         by_images = self.trainer.update(grad.div_(steps) if steps > 1 else grad, rows, pace)
         if input_grad is not None and by_images is not None:
             torch.mul(self._padded(by_images), steps, out=input_grad)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels import checkpoint
-from cola_kernels.nn.arguments import Data, as_tensor, check_state, make_batch
+from cola_kernels.nn.arguments import Data, as_tensor, check_rate, check_state, make_batch
 from cola_kernels.nn.base import check_size, master_dtype
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.conv_cell import ROWS, ConvCell
@@ -44,6 +44,7 @@ class ConvRNN(StepwiseModule):
         encoder: torch.nn.Module | Sequence[int] | None = None,
         steps: int = 5,
         feature_channels: int | None = None,
+        encoder_lr_ratio: float = 0.25,
         loss: str = "cross_entropy",
         update: str = "normalized",
         gain: float | None = None,
@@ -56,7 +57,7 @@ class ConvRNN(StepwiseModule):
         sizes = {"in_channels": in_channels, "hidden_channels": hidden_channels, "output_size": output_size}
         super().__init__(DEFAULTS, sizes, loss, update, gain, batch_first, backend, **settings)
         self.in_channels, self.hidden_channels = self.design.input_size, self.design.hidden_size
-        self.steps = check_size("steps", steps)
+        self.steps, self.encoder_lr_ratio = check_size("steps", steps), check_rate("encoder_lr_ratio", encoder_lr_ratio)
         self._widths: list[int] | None = None
         if encoder == OWN:
             raise ValueError("its encoder is a module of your own: build one and pass it, ck.load(path, encoder=...)")
@@ -91,7 +92,8 @@ class ConvRNN(StepwiseModule):
 
     def config(self) -> dict[str, Any]:
         encoder = OWN if self._widths is None else self._widths
-        return super().config() | {"encoder": encoder, "steps": self.steps, "feature_channels": self.feature_channels}
+        options = {name: getattr(self, name) for name in ("steps", "feature_channels", "encoder_lr_ratio")}
+        return super().config() | options | {"encoder": encoder}
 
     def _map_size(self, image_size: Sequence[int]) -> tuple[int, ...]:
         size = tuple(image_size)

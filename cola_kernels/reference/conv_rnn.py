@@ -62,6 +62,7 @@ class ConvRNN:
     recurrent: Convolution  # K_hh; its bias stays 0
     gain: LoopGain
     readout: Readout
+    encoder_lr_ratio: float
     # Each scored step's delta, step sizes, w and rate, until `update_input_layers` uses them.
     owed: list[tuple[np.ndarray, np.ndarray, np.ndarray, float]] = field(default_factory=list)
 
@@ -102,7 +103,7 @@ class ConvRNN:
         if not self.owed:
             return
         delta, steps, weights, rates = map(np.array, zip(*self.owed, strict=True))
-        self.owed, maps, w, rate = [], self.encode(images), weights.mean(axis=0), rates.mean()
+        self.owed, maps, w, rate = [], self.encode(images), weights.mean(axis=0), self.encoder_lr_ratio * rates.mean()
         g, scored = self.input.transposed(delta.mean(axis=0), maps[-1]), w > 0
         shrink = np.prod(1 - self.readout.settings.weight_decay * rates)
         self.input.update(steps.mean(axis=0) * delta.sum(axis=0), maps[-1], shrink)

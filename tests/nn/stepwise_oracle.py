@@ -24,7 +24,7 @@ def build(net):
     encoder_norms = np.split(saved["encoder_norms"], np.cumsum([2 + len(layer.b) for layer in layers]))
     inputs = conv_rnn.Convolution(saved["input_weight"], saved["bias"])
     recurrent = conv_rnn.Convolution(saved["weight"], 0 * inputs.b)
-    return conv_rnn.ConvRNN(layers, encoder_norms, inputs, recurrent, gain, readout)
+    return conv_rnn.ConvRNN(layers, encoder_norms, inputs, recurrent, gain, readout, net.encoder_lr_ratio)
 
 
 def learnt(oracle):

@@ -73,7 +73,7 @@ def elaborate_encoder():
 @pytest.mark.parametrize("still", [True, False], ids=["still", "frame"])
 @pytest.mark.parametrize("encoder", [lambda: None, elaborate_encoder], ids=["default", "own"])
 def test_a_conv_rnns_step_is_autograds_gradient(encoder, still):
-    net = ck.ConvRNN(2, 5, 3, encoder=encoder(), steps=1, **PLAIN)
+    net = ck.ConvRNN(2, 5, 3, encoder=encoder(), steps=1, encoder_lr_ratio=1, **PLAIN)
     x, y = torch.randn(4, 6, 2, 10, 9).double(), torch.randint(3, (6,))
     state, model, before = net(x[:-1])[1], cells_torch.ConvRNN(net), copy.deepcopy(net)
     ours, theirs = leaves(*[x[-1] if still else x[-1:]] * 2)
