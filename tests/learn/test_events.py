@@ -8,6 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
+from cola_learn.data import events
 from cola_learn.data.events import EVENT_SETS, read_events
 from tests.learn import event_files
 from tests.support import data_folder
@@ -84,6 +85,17 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ModuleNotFoundError, match=re.escape("cola-kernels[events]")):
         read_events("shd", tmp_path)
+
+
+@pytest.mark.parametrize("name", EVENT_SETS)
+def test_a_download_is_checked_and_saved_under_an_archives_name(name, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setenv("COLA_KERNELS_CACHE", str(tmp_path))
+    monkeypatch.setattr("pooch.retrieve", lambda *arguments: asked.append(arguments))
+    assert events._download(name) == tmp_path / name
+    assert len(asked) == len({file for _, _, file, _ in asked}) == (1 if name == "dvs-cifar10" else 2)
+    for url, checksum, file, _ in asked:
+        assert re.fullmatch(r"https://\S+ md5:[0-9a-f]{32} \S+\.(zip|tar\.gz)", f"{url} {checksum} {file}")
 
 
 def test_real_n_mnist_equals_tonics_own_frames():

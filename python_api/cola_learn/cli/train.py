@@ -87,7 +87,9 @@ def train_command(task: Task) -> Callable[..., None]:
         data: common.Data = None,
         hidden_size: Annotated[int, Option("--hidden-size", "--hidden", min=1, max=2**14)] = usual.hidden_size,
         num_layers: Annotated[int, Option("--num-layers", "--layers", min=1)] = usual.num_layers,
-        cell: Annotated[str, Option(help="tanh, rlif or radlif.")] = usual.cell,
+        cell: Annotated[
+            str, Option(help="tanh, rlif or radlif; for event data and npz, also egru or conv.")
+        ] = usual.cell,
         epochs: Annotated[float, Option(help="Passes over the data; may be a fraction.")] = usual.epochs,
         batch_size: Annotated[int, Option(min=1, max=2**16)] = usual.batch_size,
         lr: Annotated[float | None, Option(help="The first learning rate; it falls linearly to 0.")] = None,

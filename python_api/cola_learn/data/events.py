@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cola_learn.data import event_formats
-from cola_learn.data.event_formats import Recording
-from cola_learn.data.files import Arrays
+from cola_learn.data.event_formats import Recording, require
+from cola_learn.data.files import Arrays, download
 
 
 class EventSet(NamedTuple):
@@ -33,10 +33,10 @@ EVENT_SETS = {
 }
 
 
-def read_events(name: str, source: Path, *, steps: int | None = None, pool: int | None = None) -> Arrays:
+def read_events(name: str, source: Path | None = None, *, steps: int | None = None, pool: int | None = None) -> Arrays:
     """Counts [N, steps, polarities, rows, columns], in the narrowest unsigned type that holds them. No event is lost.
 
-    `name` is a key of EVENT_SETS. `source` is a folder or an archive.
+    `name` is a key of EVENT_SETS. `source` is a folder or an archive; with none, the set is downloaded into the cache.
     """
     if name not in EVENT_SETS:
         raise ValueError(f"name is {name!r}, expected one of {', '.join(EVENT_SETS)}")
@@ -44,6 +44,7 @@ def read_events(name: str, source: Path, *, steps: int | None = None, pool: int 
     kind = kind._replace(steps=kind.steps if steps is None else steps, pool=kind.pool if pool is None else pool)
     if min(kind.steps, kind.pool) < 1:
         raise ValueError(f"got {steps=} and {pool=}, expected at least 1")
+    source = source or _download(name)
     found = [(each.train, each.order, each.label, count_events(each, kind)) for each in kind.read(source)]
     found.sort(key=lambda entry: entry[:2])
     arrays = []
@@ -78,3 +79,19 @@ def count_events(recording: Recording, kind: EventSet) -> np.ndarray:
     cells = ((step * P + p) * shape[2] + y // kind.pool) * shape[3] + x // kind.pool
     counts = np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
     return counts.astype(np.min_scalar_type(counts.max()))
+
+
+def _download(name: str) -> Path:
+    """The addresses and checksums are tonic's."""
+    sets = require("tonic.datasets")
+    if name == "dvs-cifar10":
+        files = [(sets.CIFAR10DVS.url, sets.CIFAR10DVS.file_md5, sets.CIFAR10DVS.filename)]
+    elif name == "shd":
+        known = vars(sets.SHD)
+        files = [
+            (sets.SHD.base_url + known[f"{s}_zip"], known[f"{s}_md5"], known[f"{s}_zip"]) for s in ("train", "test")
+        ]
+    else:
+        known = vars(sets.NMNIST if name == "n-mnist" else sets.DVSGesture)
+        files = [(known[f"{s}_url"], known[f"{s}_md5"], known[f"{s}_filename"]) for s in ("train", "test")]
+    return download(name, {file: url for url, _, file in files}, {file: f"md5:{md5}" for _, md5, file in files})

@@ -34,17 +34,18 @@ class Arrays(NamedTuple):
     y_test: np.ndarray
 
 
-def download(name: str, url: str, checksums: dict[str, str]) -> Path:
-    """The cache folder `name`, holding each file in `checksums`. Those that it lacks come from the folder `url`."""
+def download(name: str, url: str | dict[str, str], checksums: dict[str, str]) -> Path:
+    """The cache folder `name`, holding each file in `checksums`. `url` is their folder's, or each file's own."""
     import pooch
 
     folder = Path(os.environ.get("COLA_KERNELS_CACHE") or pooch.os_cache("cola-kernels")) / name
     for file, checksum in checksums.items():
+        address = url + file if isinstance(url, str) else url[file]
         try:
-            pooch.retrieve(url + file, checksum, file, folder)
+            pooch.retrieve(address, checksum, file, folder)
         except (OSError, ValueError) as error:
             raise OSError(
-                f"cannot download {url + file}; fetch it yourself and name its folder with --data. {error}"
+                f"cannot download {address}; fetch it yourself and name its folder with --data. {error}"
             ) from None
     return folder
 

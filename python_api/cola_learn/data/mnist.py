@@ -15,6 +15,13 @@ CHECKSUMS = {
     "t10k-images-idx3-ubyte.gz": "md5:9fb629c4189551a2d022fa330f9573f3",
     "t10k-labels-idx1-ubyte.gz": "md5:ec29112dd5afa0611ce80d1b7f02629c",
 }
+FASHION_URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
+FASHION_CHECKSUMS = {
+    "train-images-idx3-ubyte.gz": "md5:8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+    "train-labels-idx1-ubyte.gz": "md5:25c81989df183df01b3e8a0aad5dffbe",
+    "t10k-images-idx3-ubyte.gz": "md5:bef4ecab320f06d8554ea6380940ec79",
+    "t10k-labels-idx1-ubyte.gz": "md5:bb300cfdad3c16e7a12a480ee83cd310",
+}
 
 
 def read_mnist(source: Path | None = None) -> Arrays:
@@ -31,6 +38,10 @@ def read_mnist(source: Path | None = None) -> Arrays:
     if (size := arrays[2].shape[1:]) != arrays[0].shape[1:]:
         raise ValueError(f"{files[2].name} has images of {size}, expected {arrays[0].shape[1:]} like {files[0].name}")
     return Arrays(arrays[0], arrays[1].astype(np.int64), arrays[2], arrays[3].astype(np.int64))
+
+
+def read_fashion_mnist(source: Path | None = None) -> Arrays:
+    return read_mnist(source or download("fashion-mnist", FASHION_URL, FASHION_CHECKSUMS))
 
 
 def read_idx(file: File, axes: int) -> np.ndarray:

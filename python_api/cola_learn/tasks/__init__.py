@@ -1,6 +1,6 @@
 """The task table. Each entry is a `cola-kernels train` command, and `evaluate` can score the models that it saves."""
 
-from cola_learn.tasks import rows, synthetic, text
+from cola_learn.tasks import cells, rows, synthetic, text
 from cola_learn.tasks.task import Problem, Recipe, Source, Task
 
 _TABLE = [
@@ -13,6 +13,7 @@ _TABLE = [
     text.PTB_CHAR,
     text.WIKITEXT_2,
     text.TEXT,
+    *cells.TASKS,
 ]
 TASKS = {task.name: task for task in _TABLE}
 

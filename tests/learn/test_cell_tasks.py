@@ -1,0 +1,87 @@
+"""The event, convolutional and .npz tasks, through the command."""
+
+import numpy as np
+import pytest
+
+import cola_kernels as ck
+from tests.learn import event_files
+from tests.support import data_folder
+
+
+def train_and_evaluate(command, task, data, folder, *options):
+    trained = command.result("train", task, "--data", data, "--save", folder / "model", *options)
+    assert command.result("evaluate", folder / "model", "--data", data)["score"] == trained["score"]
+    return trained["score"], ck.load(folder / "model")
+
+
+@pytest.mark.parametrize(
+    ("task", "write", "kind"),
+    [
+        ("n-mnist", event_files.n_mnist, ck.OnlineRNN),
+        ("shd", event_files.shd, ck.OnlineRNN),
+        ("dvs-gesture", event_files.ibm_gesture, ck.EGRU),
+        ("dvs-cifar10", event_files.cifar_aedat2, ck.ConvRNN),
+    ],
+)
+def test_an_event_task_learns_from_files_in_its_official_format(command, task, write, kind, tmp_path):
+    pytest.importorskip("tonic", reason="needs the events extra")
+    write(tmp_path, [(index < 16, index % 2) for index in range(22)])
+    score, net = train_and_evaluate(
+        command, task, tmp_path, tmp_path, "--hidden", 16, "--epochs", 4, "--batch-size", 16
+    )
+    assert score == 1
+    assert isinstance(net, kind)
+
+
+@pytest.mark.parametrize("task", ["conv-fashion-mnist", "conv-permuted-mnist"])
+def test_a_convolutional_task_learns_from_idx_files(command, task, digits, tmp_path):
+    score, net = train_and_evaluate(command, task, digits, tmp_path, "--hidden", 8, "--epochs", 4)
+    assert score > 0.9
+    assert (net.hidden_channels, net.steps) == (8, 5)
+    assert 'expected "conv"' in command.error("train", task, "--data", digits, "--cell", "tanh")
+
+
+def own_sequences(path, shape, target):
+    """Readings far from unit scale, whose sign is the class, padded with NaN."""
+    rng, arrays = np.random.default_rng(0), {}
+    for split, count in (("train", 160), ("test", 40)):
+        sign, lengths = rng.choice([-1, 1], count), rng.integers(8, 13, size=count)
+        x = 500 + 30 * (rng.standard_normal((count, 12, *shape)).T / 2 + sign).T
+        x[np.arange(12) >= lengths[:, None]] = np.nan
+        arrays |= {f"x_{split}": x, f"y_{split}": target(sign), f"length_{split}": lengths}
+    np.savez(path, **arrays)
+    return path
+
+
+@pytest.mark.parametrize(("cell", "shape"), [("tanh", (3,)), ("rlif", (3,)), ("egru", (1, 2, 2)), ("conv", (4, 4))])
+def test_each_cell_classifies_a_users_own_sequences(command, cell, shape, tmp_path):
+    data = own_sequences(tmp_path / "mine.npz", shape, lambda sign: np.where(sign > 0, "up", "down"))
+    assert train_and_evaluate(command, "npz", data, tmp_path, "--cell", cell, "--hidden", 32, "--epochs", 2)[0] > 0.9
+
+
+def test_real_targets_are_fitted_in_units_of_their_deviation(command, tmp_path):
+    data = own_sequences(tmp_path / "mine.npz", (3,), lambda sign: 1000.5 + 200 * sign)
+    assert train_and_evaluate(command, "npz", data, tmp_path, "--hidden", 16)[0] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--cell", "conv"), "expects frames [N, T, C, Y, X]"),
+        (("--cell", "egru", "--layers", 2), "num_layers is 2, expected 1"),
+        (("--cell", "lstm"), "'egru', 'conv'"),
+    ],
+)
+def test_a_cell_that_does_not_fit_is_refused(command, options, message, tmp_path):
+    data = own_sequences(tmp_path / "mine.npz", (3,), lambda sign: sign)
+    assert message in command.error("train", "npz", "--data", data, *options)
+    assert "name an .npz file with --data" in command.error("train", "npz")
+
+
+@pytest.mark.parametrize(
+    ("cell", "least"),
+    [("rlif", 0.95), ("radlif", 0.95), pytest.param("egru", 0.93, marks=pytest.mark.full)],
+)
+def test_the_defaults_classify_spoken_digits(command, cell, least):
+    data = data_folder("fsdd") / "fsdd_spikes.npz"
+    assert command.result("train", "npz", "--data", data, "--cell", cell)["score"] > least
