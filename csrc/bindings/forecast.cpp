@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "bindings/bindings.h"
+#include "bindings/reading.h"
 #include "forecast/job.h"
 
 namespace cola {
@@ -15,11 +15,11 @@ using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
 constexpr Index kDraftFields = sizeof(Draft) / sizeof(double);
 
 Job make_job(py::handle state, Index lags, Doubles& drafts, bool learn) {
-  const Array rows = view(state);
+  require(lags >= 0 && lags < 1 << 20 && !state.is_none(), "the forecaster's state");
+  require(drafts.ndim() == 3 && drafts.shape(2) == kDraftFields, "drafts");
   const Layout layout{lags};
-  if (rows.type != Type::f64 || rows.rank != 2 || rows.shape[1] != layout.size() || rows.shape[0] < drafts.shape(1)) {
-    throw py::value_error("the forecaster's state does not suit its settings; call fit to start afresh");
-  }
+  const Array rows = dense(state, "the forecaster's state", Type::f64, 1, {view(state).shape[0], layout.size()})[0];
+  require(rows.shape[0] >= drafts.shape(1), "the forecaster's state");
   Draft* first = reinterpret_cast<Draft*>(drafts.mutable_data());
   return {layout, drafts.shape(0), rows.shape[0], drafts.shape(1), learn, rows.at<double>(), first};
 }
@@ -29,7 +29,8 @@ py::tuple run_encode(py::handle state, Index lags, Doubles samples, Index foreca
   const Index steps = samples.shape(0), one = 1;
   Doubles drafts({steps, forecast, kDraftFields});
   const Job job = make_job(state, lags, drafts, learn);
-  if (samples.shape(1) != job.channels) throw py::value_error("expected one column of samples for each channel");
+  if (samples.ndim() != 2 || samples.shape(1) != job.channels)
+    throw py::value_error("expected one column of samples for each channel");
   py::array_t<float> inputs({steps, one, job.channels * kFeatures}), targets({steps, one, forecast}), rates(steps);
   const Encoded out{inputs.mutable_data(), targets.mutable_data(), rates.mutable_data()};
   std::vector<double> scratch(job.layout.scratch());
@@ -42,10 +43,8 @@ py::tuple run_encode(py::handle state, Index lags, Doubles samples, Index foreca
 
 Doubles run_blend(py::handle state, Index lags, Doubles drafts, py::handle outputs) {
   const Job job = make_job(state, lags, drafts, true);
-  const Array net = view(outputs);
-  if (net.type != Type::f32 || net.shape[0] != job.steps || net.shape[2] != job.forecast) {
-    throw py::value_error("expected the float32 outputs of the forecaster's own net");
-  }
+  const Array net = dense(outputs, "outputs", Type::f32, 1, {job.steps, 1, job.forecast});
+  require(bool(net), "outputs");
   Doubles forecasts({job.steps, job.forecast});
   with_isa([&](auto isa) { blend<isa()>(job, net.at<float>(), forecasts.mutable_data()); });
   return forecasts;
