@@ -14,7 +14,7 @@ using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
 
 constexpr Index kDraftFields = sizeof(Draft) / sizeof(double);
 
-Job make_job(py::handle state, Index lags, Doubles& drafts, bool learn) {
+forecast::Job make_job(py::handle state, Index lags, Doubles& drafts, bool learn) {
   require(lags >= 0 && lags < 1 << 20 && !state.is_none(), "the forecaster's state");
   require(drafts.ndim() == 3 && drafts.shape(2) == kDraftFields, "drafts");
   const Layout layout{lags};
@@ -28,7 +28,7 @@ Job make_job(py::handle state, Index lags, Doubles& drafts, bool learn) {
 py::tuple run_encode(py::handle state, Index lags, Doubles samples, Index forecast, bool learn) {
   const Index steps = samples.shape(0), one = 1;
   Doubles drafts({steps, forecast, kDraftFields});
-  const Job job = make_job(state, lags, drafts, learn);
+  const auto job = make_job(state, lags, drafts, learn);
   if (samples.ndim() != 2 || samples.shape(1) != job.channels)
     throw py::value_error("expected one column of samples for each channel");
   py::array_t<float> inputs({steps, one, job.channels * kFeatures}), targets({steps, one, forecast}), rates(steps);
@@ -42,7 +42,7 @@ py::tuple run_encode(py::handle state, Index lags, Doubles samples, Index foreca
 }
 
 Doubles run_blend(py::handle state, Index lags, Doubles drafts, py::handle outputs) {
-  const Job job = make_job(state, lags, drafts, true);
+  const auto job = make_job(state, lags, drafts, true);
   const Array net = dense(outputs, "outputs", Type::f32, 1, {job.steps, 1, job.forecast});
   require(bool(net), "outputs");
   Doubles forecasts({job.steps, job.forecast});
