@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -18,29 +19,40 @@ _PRODUCTS = (nn.Conv2d, nn.Linear)
 _SCALINGS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d)
 
 
-class _Halving(nn.Sequential):
-    """Marks the default encoder."""
+class HalvingConv(nn.Conv2d):
+    """Marks a layer of the default encoder."""
 
 
 def default_encoder(in_channels: int, widths: Sequence[int]) -> nn.Sequential:
     """For each width, a 3x3 convolution with stride 2 and a ReLU."""
-    encoder = _Halving()
+    encoder = nn.Sequential()
     for before, after in pairwise([in_channels, *(check_size("a width in encoder", width) for width in widths)]):
-        convolution = nn.Conv2d(before, after, 3, stride=2, padding=1, dtype=torch.float32)
+        convolution = HalvingConv(before, after, 3, stride=2, padding=1, dtype=torch.float32)
         nn.init.normal_(convolution.weight, std=math.sqrt(2 / (9 * before)))
         nn.init.zeros_(convolution.bias)  # type: ignore[arg-type]
         encoder.extend([convolution, nn.ReLU(inplace=True)])
     return encoder
 
 
+def widths_of(encoder: nn.Module) -> list[int] | None:
+    """What `default_encoder` was given, or None if the encoder is another or has had layers added or replaced."""
+    parts: list[Any] = list(encoder) if type(encoder) is nn.Sequential else [None]
+    if list(map(type, parts)) != [HalvingConv, nn.ReLU] * (len(parts) // 2):
+        return None
+    return [layer.out_channels for layer in parts[::2]]
+
+
+def _trained(layer: nn.Module) -> list[Any]:
+    return [weight for weight in layer._parameters.values() if weight is not None and weight.requires_grad]
+
+
 def layers_of(encoder: nn.Module) -> list[Any]:
     """The layers that can be trained. Raises if any other has a parameter that is not frozen."""
     layers = []
     for name, module in encoder.named_modules():
-        own = list(module.parameters(recurse=False))
-        if own and isinstance(module, _PRODUCTS + _SCALINGS):
+        if isinstance(module, _PRODUCTS + _SCALINGS) and module.weight is not None:
             layers.append(module)
-        elif any(parameter.requires_grad for parameter in own):
+        elif _trained(module):
             kinds = ", ".join(kind.__name__ for kind in _PRODUCTS + _SCALINGS)
             raise ValueError(
                 f"the encoder's {type(module).__name__} {name!r} has weights to train, but learn trains only {kinds}. "
@@ -82,13 +94,12 @@ def patch_power(x: Tensor, taps: int, rows: Scored) -> float:
 class Trainer:
     """Runs an encoder under autograd for one image per row, then gives each of its layers one step."""
 
-    def __init__(self, encoder: Any, norms: Tensor, input_grad: bool) -> None:
-        layers = layers_of(encoder)
+    def __init__(self, encoder: Any, layers: list[Any], norms: Tensor, input_grad: bool) -> None:
         sizes = norm_sizes(layers)
         if sum(sizes) != len(norms):
             raise ValueError("the encoder's layers have changed since the ConvRNN was made; make a new ConvRNN")
         self.encoder, self.input_grad = encoder, input_grad
-        self.weights = {layer: [p for p in layer.parameters(recurse=False) if p.requires_grad] for layer in layers}
+        self.weights = {layer: _trained(layer) for layer in layers}
         self.steps = {
             layer: UnitSteps(part)
             for layer, part in zip(layers, norms.split(sizes) if layers else (), strict=True)
@@ -170,16 +181,25 @@ def _transposed(d: Tensor, kernel: Tensor, x: Tensor) -> Tensor:
     The even and odd rows and columns of x make four maps, each a 2x2 convolution of d.
     """
     (B, _, Y, X), (after, before) = d.shape, kernel.shape[:2]
-    taps = pad(kernel, (1, 0, 1, 0)).view(after, before, 2, 2, 2, 2).flip(2, 4)  # axes 3 and 5 are the parities
-    parts = conv2d(d, taps.permute(3, 5, 1, 0, 2, 4).reshape(4 * before, after, 2, 2), padding=1)[:, :, 1:, 1:]
-    woven = parts.unflatten(1, (2, 2, before)).permute(0, 4, 1, 5, 2, 3).reshape(B, 2 * Y, 2 * X, before)
-    return woven.permute(0, 3, 1, 2)[:, :, : x.shape[2], : x.shape[3]]
+    taps = pad(kernel.flatten(), (0, 1)).take(_taps(after, before, d.device)).permute(0, 3, 1, 2)
+    parts = conv2d(d, taps, padding=1).permute(0, 2, 3, 1)[:, 1:, 1:].view(B, Y, X, 2, 2 * before)
+    woven = parts.transpose(2, 3).reshape(B, 2 * Y, 2 * X, before).permute(0, 3, 1, 2)
+    return woven if woven.shape == x.shape else woven[:, :, : x.shape[2], : x.shape[3]]
 
 
-def trainer_for(encoder: nn.Module, norms: Tensor, input_grad: bool) -> Trainer:
-    """The written-out trainer serves a default encoder that has not been altered, frozen or hooked."""
-    parts = list(encoder.modules())
-    usual = [_Halving, *[nn.Conv2d, nn.ReLU] * (len(parts) // 2)]
-    hooked = any(part._forward_hooks or part._forward_pre_hooks for part in parts)
-    plain = list(map(type, parts)) == usual and not hooked and all(p.requires_grad for p in encoder.parameters())
-    return (_HalvingTrainer if plain else Trainer)(encoder, norms, input_grad)
+@cache
+def _taps(after: int, before: int, device: torch.device) -> Tensor:
+    """Where each weight of those four convolutions is in the 3x3 kernel; -1 where there is none."""
+    places = pad(torch.arange(9 * after * before, device=device).view(after, before, 3, 3), (1, 0, 1, 0), value=-1)
+    places = places.view(after, before, 2, 2, 2, 2).flip(2, 4)  # axes 3 and 5 are the parities
+    return places.permute(3, 5, 1, 2, 4, 0).reshape(4 * before, 2, 2, after)
+
+
+def trainer_for(encoder: Any, norms: Tensor, input_grad: bool) -> Trainer:
+    """The written-out trainer serves a default encoder that has not been frozen or hooked."""
+    if widths_of(encoder) is not None:
+        layers = list(encoder)[::2]
+        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in (encoder, *encoder))
+        if not hooked and all(len(_trained(layer)) == 2 for layer in layers):
+            return _HalvingTrainer(encoder, layers, norms, input_grad)
+    return Trainer(encoder, layers_of(encoder), norms, input_grad)

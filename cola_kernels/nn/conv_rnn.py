@@ -11,7 +11,7 @@ from cola_kernels.nn.arguments import Data, as_tensor, check_rate, check_state, 
 from cola_kernels.nn.base import check_size, master_dtype
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.conv_cell import ROWS, ConvCell
-from cola_kernels.nn.conv_encoder import default_encoder, evaluating, layers_of, norm_sizes
+from cola_kernels.nn.conv_encoder import default_encoder, evaluating, layers_of, norm_sizes, widths_of
 from cola_kernels.nn.stepwise import StepwiseModule, frozen
 from cola_kernels.nn.time_loop import Call
 from cola_kernels.reference import Settings
@@ -58,14 +58,12 @@ class ConvRNN(StepwiseModule):
         super().__init__(DEFAULTS, sizes, loss, update, gain, batch_first, backend, **settings)
         self.in_channels, self.hidden_channels = self.design.input_size, self.design.hidden_size
         self.steps, self.encoder_lr_ratio = check_size("steps", steps), check_rate("encoder_lr_ratio", encoder_lr_ratio)
-        self._widths: list[int] | None = None
         if encoder == OWN:
             raise ValueError("its encoder is a module of your own: build one and pass it, ck.load(path, encoder=...)")
         if not isinstance(encoder, torch.nn.Module):
             if not isinstance(encoder, list | tuple | None):
                 raise TypeError(f"encoder is {encoder!r}, expected a torch.nn.Module or widths such as (8, 16)")
             encoder = default_encoder(self.in_channels, DEFAULT_WIDTHS if encoder is None else encoder)
-            self._widths = [layer.out_channels for layer in layers_of(encoder)]
         self.encoder, layers = encoder, layers_of(encoder)
         if feature_channels is None:
             depths = [layer.out_channels for layer in encoder.modules() if hasattr(layer, "out_channels")]
@@ -91,9 +89,9 @@ class ConvRNN(StepwiseModule):
         return dict(zip(ROWS, state.permute(0, 3, 4, 1, 2), strict=True))
 
     def config(self) -> dict[str, Any]:
-        encoder = OWN if self._widths is None else self._widths
+        widths = widths_of(self.encoder)
         options = {name: getattr(self, name) for name in ("steps", "feature_channels", "encoder_lr_ratio")}
-        return super().config() | options | {"encoder": encoder}
+        return super().config() | options | {"encoder": OWN if widths is None else widths}
 
     def _map_size(self, image_size: Sequence[int]) -> tuple[int, ...]:
         size = tuple(image_size)

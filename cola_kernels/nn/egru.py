@@ -48,7 +48,9 @@ class EGRU(StepwiseModule):
         **settings: float | None,
     ) -> None:
         sizes = {"input_size": input_size, "hidden_size": hidden_size, "output_size": output_size}
-        super().__init__(DEFAULTS, sizes, loss, update, gain, batch_first, backend, **settings)
+        # The trace gathers evidence for a class, but would blur values that change from step to step.
+        defaults = DEFAULTS._replace(readout_decay=0.0) if loss == "mse" else DEFAULTS
+        super().__init__(defaults, sizes, loss, update, gain, batch_first, backend, **settings)
         self.input_size, self.hidden_size = D, H = self.design.input_size, self.design.hidden_size
         # [V W b] transposed, with the gates z, f and n side by side.
         weight = torch.randn(H + D + 1, 3 * H, dtype=torch.float32)

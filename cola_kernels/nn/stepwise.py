@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cola_kernels.job import LIMIT, Design
+from cola_kernels.job import Design
 from cola_kernels.nn import calls, pooling
 from cola_kernels.nn.arguments import Data, Form, check_rate, read_lr
 from cola_kernels.nn.base import OnlineModule, Result, check_size, not_a_parameter, one_of
@@ -102,15 +102,16 @@ class StepwiseModule(OnlineModule):
         wanted = call.inputs.requires_grad and torch.is_grad_enabled()
         input_grad = self.stats.new_zeros(call.inputs.shape) if wanted else None
 
-        weights = [tensor.detach() for tensor in self.parameters()]
-        tensors = [*weights, *self.buffers()]
+        modules = list(self.modules())
+        weights = [tensor.detach() for part in modules for tensor in part._parameters.values() if tensor is not None]
+        tensors = weights + [tensor for part in modules for tensor in part._buffers.values() if tensor is not None]
         before = [tensor.clone() for tensor in tensors]
         try:
             loop = Loop(self, call, settings, input_grad)
             outputs, state = loop.run(partial(self._cell, call, wanted), self._state_shape(call), return_outputs)
             loss = self.stats.new_tensor(loop.loss / (loop.weight or 1))
-            bounded = all(within(tensor, LIMIT) for tensor in weights)
-            if not (bounded and within(torch.cat([loss[None], self.norms, self.readout_norms]), torch.inf)):
+            averages = torch.cat([loss[None], self.norms, self.readout_norms])
+            if not (all(map(within, weights)) and within(averages, torch.finfo(loss.dtype).max)):
                 raise diverged([])
         except BaseException:
             for tensor, values in zip(tensors, before, strict=True):

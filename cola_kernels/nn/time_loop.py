@@ -109,7 +109,11 @@ class Loop:
         T, B = batch.inputs.shape[:2]
         lengths = None if batch.lengths is None else batch.lengths.long()
         ends = {T} if lengths is None else set(lengths.tolist())
-        if min(ends) < 0 or max(ends) > T or not (batch.state is None or within(batch.state, torch.inf)):
+        if (
+            min(ends) < 0
+            or max(ends) > T
+            or not (batch.state is None or within(batch.state, torch.finfo(like.dtype).max))
+        ):
             self._refuse()
         cell = make_cell()
         cell.unpack(batch.state)
@@ -182,14 +186,25 @@ class Loop:
                 _cut(batch.schedule, cut),
                 batch.per_sequence,
             )
-            try:
-                check_values(part, self.design, self.batch_first)
-                good = within(x, LIMIT)
-            except ValueError:
-                good = False
-            if not good:
+            if not (within(x) and self._accepts(part)):
                 self._refuse()
             yield start, part, x.expand(count, *x.shape) if still else x, live
+
+    def _accepts(self, part: Batch) -> bool:
+        """Whether all but the inputs are in range. The usual arguments need only their extremes looked at."""
+        top = LIMIT if self.design.loss == "mse" else self.design.output_size - 1
+        ranges = (
+            (part.targets, -LIMIT if top == LIMIT else 0, top),
+            (part.step_weights, 0, LIMIT),
+            (part.schedule, 0, 1),
+        )
+        if all(values is None or within(values, high, low) for values, low, high in ranges):
+            return True
+        try:
+            check_values(part, self.design, self.batch_first)
+        except ValueError:
+            return False
+        return True
 
     def _refuse(self) -> None:
         """Looks through the whole call, so that the error names a position in the caller's own arguments."""
@@ -207,7 +222,7 @@ def _cut(tensor: Tensor | None, cut: slice) -> Tensor | None:
     return None if tensor is None else tensor[cut]
 
 
-def within(values: Tensor, limit: float) -> bool:
-    """Whether all values are numbers of a magnitude below `limit`. Takes one pass."""
-    low, high = values.aminmax()
-    return -limit < low.item() and high.item() < limit
+def within(values: Tensor, high: float = LIMIT, low: float | None = None) -> bool:
+    """Whether all values are numbers from `low`, by default -high, to `high`. Takes one pass."""
+    least, most = values.aminmax()
+    return (-high if low is None else low) <= least.item() and most.item() <= high

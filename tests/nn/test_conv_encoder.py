@@ -48,7 +48,7 @@ def test_inference_a_frozen_layer_and_a_refused_call_leave_the_encoder():
 def test_a_module_with_the_default_encoders_layers_learns_as_the_default_does():
     net, (x, y) = ck.ConvRNN(1, 4, 2, dtype=torch.float64, weight_decay=0.1), stripes(12)
     twin = copy.deepcopy(net)
-    twin.encoder = nn.Sequential(*twin.encoder)
+    twin.encoder.append(nn.Identity())
     for each in (net, twin):
         each.learn(x, y)
         each.learn(x.view(3, 4, 1, 8, 8), [0, 1, -100, 1], lengths=[3, 1, 2, 2], step_weights=[0.5, 1, 2])

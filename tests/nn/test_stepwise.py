@@ -275,3 +275,21 @@ def test_compiled_code_may_call_it(kind):
     x, y = torch.as_tensor(x), torch.as_tensor(y)
     loss, outputs = torch.compile(lambda: (net.learn(2 * x, y, lr=0.1).loss, net(x)[0] + 1), backend="eager")()
     torch.testing.assert_close((loss, outputs), (twin.learn(2 * x, y, lr=0.1).loss, twin(x)[0] + 1))
+
+
+@pytest.mark.full
+def test_egru_survives_a_stuck_sensor_and_recovers_from_an_outlier():
+    net, wave = ck.EGRU(1, 32, 1, loss="mse", lr=0.01), torch.sin(0.3 * torch.arange(6001.0))
+    x, y = wave[:-1, None, None], wave[1:, None, None]
+
+    def unexplained():
+        return (net(x[:500])[0] - y[:500]).square().mean() / y.var()
+
+    net.learn(x, y)
+    assert unexplained() < 0.02
+    # A constant input keeps the units firing, so the error never quite vanishes and the weights drift.
+    net.learn(*torch.full((2, 100_000, 1, 1), 0.7), return_outputs=False)
+    assert unexplained() < 0.2
+    net.learn(torch.full((1, 1, 1), 1e6), y[:1])
+    net.learn(x, y)
+    assert unexplained() < 0.05
