@@ -108,3 +108,13 @@ def test_real_n_mnist_equals_tonics_own_frames():
     frames = tonic.transforms.ToFrame((34, 34, 2), time_window=10_000, start_time=0)(raw)
     np.testing.assert_array_equal(x_train[0, :29], frames[:29])
     assert x_train[0].sum() == len(raw)
+
+
+def test_a_table_of_gestures_may_be_saved_again_but_keeps_its_commas(tmp_path):
+    event_files.ibm_gesture(tmp_path, SAMPLES)
+    table, expected = tmp_path / "user01_led000_labels.csv", read_events("dvs-gesture", tmp_path)
+    table.write_text('"class","startTime_usec","endTime_usec"\n4, 1000000, 1240000\n,,\n', encoding="utf-8-sig")
+    np.testing.assert_equal(read_events("dvs-gesture", tmp_path), expected)
+    table.write_text("class;startTime_usec;endTime_usec\n4;1000000;1240000\n", encoding="utf-8")
+    with pytest.raises(ValueError, match="its first line is 'class;startTime_usec;endTime_usec'"):
+        read_events("dvs-gesture", tmp_path)

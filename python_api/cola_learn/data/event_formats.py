@@ -132,6 +132,8 @@ def _gestures(file: File) -> list[tuple[int, int, int]]:
     columns = "class", "startTime_usec", "endTime_usec"
     with _decoding(file, f"a UTF-8 table of whole numbers under the header {','.join(columns)}"):
         rows = csv.DictReader(file.content.decode("utf-8-sig").splitlines(), skipinitialspace=True)
+        if not set(columns) <= set(rows.fieldnames or ()):
+            raise ValueError(f"its first line is {','.join(rows.fieldnames or ())!r}")
         table = [[int(row[name]) for name in columns] for row in rows if any(row.values())]
         if not table:
             raise ValueError("it has no rows")

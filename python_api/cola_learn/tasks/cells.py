@@ -39,8 +39,8 @@ def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = 
     if one_of("cell", recipe.cell, (*CELLS, "egru", "conv")) in CELLS:
         if recipe.cell in SPIKING and recipe.lr is None and recipe.update == "normalized":
             # A falling rate may start above the layer's own, the more so the fewer steps a label is learnt from.
-            steps = cast(Sequences, problem.train).lengths.mean()
-            recipe = replace(recipe, lr=round(float(np.clip(12 / steps, 0.08, 0.3)), 2))
+            lr = min(0.3, 12 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
+            recipe = replace(recipe, lr=round(max(0.08, float(lr)), 2))
         return online_rnn(problem, recipe, **placement)
     if recipe.num_layers != 1:
         raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: only {', '.join(CELLS)} can be stacked")
@@ -88,7 +88,7 @@ def problem_of(
 def load_events(name: str, source: Source) -> Problem:
     """A recording ends with its last event: the silence after it says nothing of its class."""
     arrays = read_events(name, source.path)
-    lengths = [x.shape[1] - x.any((2, 3, 4))[:, ::-1].argmax(1) for x in arrays[::2]]
+    lengths = [x.shape[1] - np.flip(x.any((2, 3, 4)), 1).argmax(1) for x in arrays[::2]]
     return problem_of(arrays, source, {"output_size": EVENT_SETS[name].classes}, lengths)
 
 
