@@ -26,6 +26,10 @@ BPTT_PEERS = {
     "compiled PyTorch, BPTT": partial(cells_torch.bptt, compiled=True),
     "JAX scan, BPTT": cells_jax.bptt,
 }
+CONV_PEERS = {
+    "BPTT as usually written": partial(cells_torch.bptt, adam=True, tuned=False),
+    "hand-tuned BPTT": cells_torch.bptt,
+}
 SHAPES = [(32, 128, 128), (1, 40, 64), (64, 700, 256)]
 
 
@@ -75,7 +79,7 @@ def test_egru(measure, shape, name, threads):
 
 
 @every_thread_count
-@pytest.mark.parametrize("name", [OURS, "eager PyTorch, BPTT"])
+@pytest.mark.parametrize("name", [OURS, *CONV_PEERS])
 @pytest.mark.parametrize(
     ("shape", "H"),
     [((32, 1, 28, 28), 32), ((128, 3, 32, 32), 64), ((20, 32, 2, 32, 32), 32), ((60, 8, 2, 64, 64), 16)],
@@ -84,6 +88,6 @@ def test_egru(measure, shape, name, threads):
 def test_conv_rnn(measure, shape, H, name, threads):
     x, y, net = torch.randn(shape), torch.randint(K, shape[-4:-3]), ck.ConvRNN(shape[-3], H, K)
     with on_threads(threads):
-        train = partial(net.learn, x, y) if name == OURS else cells_torch.bptt(net, x, y)
+        train = partial(net.learn, x, y) if name == OURS else CONV_PEERS[name](net, x, y)
         kind, steps = ("stills", net.steps) if x.dim() == 4 else ("frames", len(x))
         measure(CONV, f"{kind} {list(shape)}, {H}", name, train, per=steps)

@@ -58,21 +58,23 @@ class EGRU(nn.Module):
 
 
 class ConvRNN(nn.Module):
-    """Channels last, and with the encoder and the input convolution run once for all steps."""
+    """The encoder and the input convolution run once for all steps. `tuned` adds ck.ConvRNN's layout and tanh."""
 
-    def __init__(self, net: ck.ConvRNN) -> None:
+    def __init__(self, net: ck.ConvRNN, tuned: bool = True) -> None:
         super().__init__()
         kernels = (weight.permute(0, 3, 1, 2) for weight in (net.weight, net.input_weight))
         self.K_hh, self.K_xh, self.b, self.readout = map(_trained, (*kernels, net.bias, net.readout))
         self.encoder, self.steps = copy.deepcopy(net.encoder), net.steps
-        self.to(memory_format=torch.channels_last)
+        self.layout = torch.channels_last if tuned else torch.contiguous_format
+        self.tanh = (lambda x: 2 * torch.sigmoid(2 * x) - 1) if tuned else torch.tanh
+        self.to(memory_format=self.layout)
 
     def forward(self, images: Tensor, h: Tensor | None = None) -> Tensor:
-        features = self.encoder(images.flatten(0, -4).contiguous(memory_format=torch.channels_last))
+        features = self.encoder(images.flatten(0, -4).contiguous(memory_format=self.layout))
         drive, means = conv2d(features, self.K_xh, self.b, padding=1), []
         for now in [drive] * self.steps if images.dim() == 4 else drive.split(images.shape[1]):
             x = now if h is None else now + conv2d(h, self.K_hh, padding=1)
-            h = 2 * torch.sigmoid(2 * x) - 1  # tanh, in the faster form that ck.ConvRNN uses
+            h = self.tanh(x)
             means.append(h.permute(0, 2, 3, 1).mean((1, 2)))
         return linear(torch.stack(means), self.readout[:, :-1], self.readout[:, -1])
 
@@ -81,14 +83,16 @@ def loss_at_every_step(outputs: Tensor, y: Tensor) -> Tensor:
     return cross_entropy(outputs.flatten(0, 1), y.repeat(len(outputs)))
 
 
-def bptt(net: ck.EGRU | ck.ConvRNN, x: Tensor, y: Tensor, **options: bool) -> Callable[[], None]:
-    """One training call with plain SGD, the cheapest optimiser."""
-    model = (EGRU if isinstance(net, ck.EGRU) else ConvRNN)(net, **options)
-    optimiser, x = torch.optim.SGD(model.parameters(), 1e-3), x.float()
+def bptt(net: ck.EGRU | ck.ConvRNN, x: Tensor, y: Tensor, adam: bool = False, **options: bool) -> Callable[[], None]:
+    """One training call with plain SGD, the cheapest optimiser, or with Adam and clipping, as for accuracy."""
+    model, x = (EGRU if isinstance(net, ck.EGRU) else ConvRNN)(net, **options), x.float()
+    optimiser = (torch.optim.Adam if adam else torch.optim.SGD)(model.parameters(), 1e-3)
 
     def train() -> None:
         optimiser.zero_grad()
         loss_at_every_step(model(x), y).backward()
+        if adam:
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimiser.step()
 
     return train
