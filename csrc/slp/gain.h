@@ -38,6 +38,7 @@ class Gain {
   template <class Source, class Check>
   void run(Source source, Check check, const Target<Real> target, const Team& team) {
     const Index first = team.begin(chunks_) * kChunk, last = std::min(team.end(chunks_) * kChunk, m_), n = n_;
+    const bool post_ltp = rule_.post.ltp;
     for (Index i = first; i < last; ++i) {
       Real *ltp = chunk_sums_[i / kChunk * 2], *ltd = chunk_sums_[i / kChunk * 2 + 1];
       if (i % kChunk == 0) std::fill_n(ltp, 2 * chunk_sums_.stride(), Real());
@@ -47,7 +48,7 @@ class Gain {
         sweep<Real>(n, [&](Index j, auto access) COLA_LAMBDA {
           const Vec<Real> x = access.get(row + j), up = vmax(Vec<Real>{}, x), down = up - x;
           row_ltp += up, row_ltd += down;
-          store(ltp + j, load(ltp + j) + up);
+          if (post_ltp) store(ltp + j, load(ltp + j) + up);
           store(ltd + j, load(ltd + j) + down);
         });
       }
@@ -65,6 +66,7 @@ class Gain {
       const Real row_ltp = Real(1 + rows_[0][i]), row_ltd = Real(1 + rows_[1][i]);
       Real* out = target[i];
       sweep<Real>(own_.size(), [&](Index j, auto access) COLA_LAMBDA {
+        prefetch(row, j - n), prefetch(out, j - target.stride);
         const Vec<Real> x = access.get(row + j);
         const Vec<Real> ltp = row_ltp + load(column_ltp + j), ltd = row_ltd + load(column_ltd + j);
         target.write(out + j, x * (x > 0 ? ltp : ltd), access);
