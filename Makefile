@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint check-all bench
+.PHONY: demo test lint sanitize check-all bench
 
 demo: $(VENV)/.built
 	$(BIN)/cola-kernels train adding
@@ -17,7 +17,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-check-all: lint
+# The extension's tests, on a build of it in build/sanitize. ISA is baseline, avx2 or avx512; by default, the widest.
+ISA ?= $(shell $(BIN)/python -c "from cola_kernels import cpu; print(cpu.instruction_set())")
+sanitize: $(VENV)/.dev
+	COLA_SANITIZE=$(ISA) $(BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitize/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu
+
+check-all: lint sanitize
 	$(BIN)/python -m pytest -m ""
 
 bench: $(VENV)/.bench

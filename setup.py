@@ -19,6 +19,13 @@ if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mprfchw"]
 KERNEL_FLAGS = ["-O3", "-ffp-contract=fast", "-fno-math-errno"]
 
+# `make sanitize` names one instruction set here, and gets only that one, under AddressSanitizer and UBSan.
+SANITIZER_FLAGS = []
+if only := os.environ.get("COLA_SANITIZE"):
+    INSTRUCTION_SETS = {only: INSTRUCTION_SETS[only]}
+    SANITIZER_FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-wrapv", "-Og", "-g1"]
+    SANITIZER_FLAGS += [f"-DCOLA_ONLY_ISA={only}"]
+
 
 def sources(pattern: str) -> list[str]:
     return sorted(str(path) for path in Path("csrc").glob(pattern))
@@ -47,14 +54,15 @@ class BuildPerInstructionSet(build_ext):
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:
             source, folder, flags = job
-            flags = [*ext.extra_compile_args, *openmp, *flags]
+            flags = [*ext.extra_compile_args, *openmp, *flags, *SANITIZER_FLAGS]
             folder = os.path.join(self.build_temp, folder)
             return self.compiler.compile([source], folder, include_dirs=ext.include_dirs, extra_postargs=flags)[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, jobs))
+        flags = [*ext.extra_link_args, *openmp, *SANITIZER_FLAGS]
         self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(ext.name), extra_postargs=[*ext.extra_link_args, *openmp], target_lang="c++"
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=flags, target_lang="c++"
         )
 
 

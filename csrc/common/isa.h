@@ -32,11 +32,15 @@ extern Isa active_isa;
 // with_isa([&](auto isa) { return kernel<isa()>(job); })
 template <class Call>
 auto with_isa(Call call) {
+#if defined(COLA_ONLY_ISA)  // a sanitised build
+  return call(std::integral_constant<Isa, Isa::COLA_ONLY_ISA>());
+#else
 #ifdef __x86_64__
   if (active_isa == Isa::avx512) return call(std::integral_constant<Isa, Isa::avx512>());
   if (active_isa == Isa::avx2) return call(std::integral_constant<Isa, Isa::avx2>());
 #endif
   return call(std::integral_constant<Isa, Isa::baseline>());
+#endif
 }
 
 }  // namespace cola
