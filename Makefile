@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize check-all bench
+.PHONY: demo test lint sanitize check-all check-install bench
 
 demo: $(VENV)/.built
 	$(BIN)/cola-kernels train adding
@@ -27,6 +27,9 @@ sanitize: $(VENV)/.dev
 
 check-all: lint sanitize
 	$(BIN)/python -m pytest -m ""
+
+check-install:
+	PYTHON=$(PYTHON) tests/install/check.sh
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m pytest bench
