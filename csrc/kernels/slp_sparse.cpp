@@ -107,13 +107,21 @@ void sparse_spread(const SparseJob& job, const Pattern& pattern, const Real* upd
       total = {total.next + size, total.offset + (size > 0) * Key(job.rows + post.radius)};
     }
     scale(post, sums);
+    // With many columns the places outgrow the cache, so they are fetched a few entries ahead.
+    constexpr Index kAhead = 16;
+    const bool far = job.columns > 4096;
     for (Index e = 0; e < count; ++e) {
+      if (far && e + kAhead < count)
+        prefetch(keys, lines[column[e + kAhead]].next), prefetch(amounts, lines[column[e + kAhead]].next);
       Line& line = lines[column[e]];
       const Index place = line.next++;
       keys[place] = line.offset + row[e], amounts[place] = sums[e];
     }
     siblings.receive(job.rows, Key(post.radius), share, sums);
-    for (Index e = count - 1; e >= 0; --e) result[e] += sums[--lines[column[e]].next];
+    for (Index e = count - 1; e >= 0; --e) {
+      if (far && e >= kAhead) prefetch(sums, lines[column[e - kAhead]].next - 1);
+      result[e] += sums[--lines[column[e]].next];
+    }
   }
 }
 

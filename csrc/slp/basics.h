@@ -1,6 +1,8 @@
 // What the SLP kernels share: scratch matrices, teams of threads and loops over a row.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <memory>
 #include <vector>
@@ -16,19 +18,28 @@ using namespace cola::slp;
 template <class Element>
 class Rows {
  public:
-  struct Uninitialised {};
+  struct Uninitialised {
+    bool long_lived = false;
+  };
 
-  Rows(Index rows, Index columns, Uninitialised)
-      : stride_(round_up(columns, 16)), size_(rows * stride_), bytes_(new char[size_ * sizeof(Element) + 64]) {
-    data_ = reinterpret_cast<Element*>(bytes_.get() + -reinterpret_cast<std::uintptr_t>(bytes_.get()) % 64);
+  // Huge pages save page faults in a large matrix, and spread one that is much used evenly over the cache's sets.
+  Rows(Index rows, Index columns, Uninitialised use) : stride_(round_up(columns, 16)), size_(rows * stride_) {
+    const Index bytes = size_ * sizeof(Element);
+    const Index unit = bytes >= (use.long_lived ? kHugePage / 4 : 2 * kHugePage) ? kHugePage : 64;
+    bytes_.reset(new char[round_up(bytes, unit) + unit]);
+    data_ = reinterpret_cast<Element*>(bytes_.get() + -reinterpret_cast<std::uintptr_t>(bytes_.get()) % unit);
+#ifdef MADV_HUGEPAGE
+    if (unit == kHugePage) madvise(data_, round_up(bytes, unit), MADV_HUGEPAGE);
+#endif
   }
-  Rows(Index rows, Index columns) : Rows(rows, columns, Uninitialised()) { clear(); }
+  Rows(Index rows, Index columns) : Rows(rows, columns, Uninitialised{}) { clear(); }
 
   void clear() { std::fill_n(data_, size_, Element()); }
   Index stride() const { return stride_; }
   Element* operator[](Index row) const { return data_ + row * stride_; }
 
  private:
+  static constexpr Index kHugePage = 1 << 21;
   Index stride_, size_;
   std::unique_ptr<char[]> bytes_;
   Element* data_;

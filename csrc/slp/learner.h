@@ -58,7 +58,8 @@ class alignas(128) Learner {
         shared_(shared),
         inputs_(job.inputs.shape[1]),
         own_(own),
-        copy_(in_place ? 0 : inputs_ + 1, round_up(own.size(), 32) + 16, {}),  // an odd stride uses all cache sets
+        copy_(in_place ? 0 : inputs_ + 1, round_up(own.size(), 32) + 16,
+              {job.order.shape[0] >= 1000}),  // an odd stride uses all cache sets
         w1_(in_place ? whole_layer<Real>(job) : Panel<Real>{copy_[0], copy_[inputs_], copy_.stride(), own.size()}),
         w2_(job.output),
         phases_(job, w2_),
