@@ -32,6 +32,11 @@ class Exchange {
   Rates<Real> taught(Index b) const { return {hidden_[3 * b + 1], output_[2 * b + 1]}; }
   Real* hidden_change(Index b) const { return hidden_[3 * b + 2]; }
 
+  // Fetches sample b's rows for writing; the other threads read them in the last batch.
+  void claim(Index b) const {
+    for (const Real* at = hidden_[3 * b]; at < hidden_[3 * b + 3]; at += 64 / sizeof(Real)) __builtin_prefetch(at, 1);
+  }
+
   // The barrier of a round. After Ctrl-C it is false, in the same round for all.
   bool meet(Index round, double operations, const Team& team) {
     if (team.rank == 0 && (watch_.poll(operations), watch_.stopped())) last_round_ = round;
@@ -97,6 +102,7 @@ class alignas(128) Learner {
     for (Index first = 0, round = 0; first < samples; first += shared_.batch) {
       const Index size = std::min(shared_.batch, samples - first);
       for (Index b = 0; b < size; b += team.size, ++round) {
+        if (team.size > 1 && b + team.rank < size) shared_.claim(b + team.rank);
         for (Index member = 0; member < team.size && b + member < size; ++member) {
           present(first + b + member, b + member, shared_.currents(round, member));
         }

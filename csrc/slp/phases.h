@@ -77,9 +77,10 @@ class Population {
     count_ = 0;
   }
 
-  void step(const Real* drive, Real* counts) {
+  // `next` is a row that will soon be read.
+  void step(const Real* drive, Real* counts, const Real* next) {
     const bool plain = !neuron_.synapse && !neuron_.conductance && !neuron_.refractory && !neuron_.reset_to_zero;
-    plain ? step<true>(drive, counts) : step<false>(drive, counts);
+    plain ? step<true>(drive, counts, next) : step<false>(drive, counts, next);
   }
 
   // start + the rows of `weights` that belong to the neurons that fired last.
@@ -95,7 +96,7 @@ class Population {
 
  private:
   template <bool kPlain>
-  void step(const Real* drive, Real* counts) {
+  void step(const Real* drive, Real* counts, const Real* next) {
     const Vec<Real> zero{}, one = splat(Real(1));
     const Real leak = Real(neuron_.leak), synapse = Real(neuron_.synapse), refractory = Real(neuron_.refractory);
     const Real pull = Real((1 - neuron_.leak) * neuron_.conductance);
@@ -105,6 +106,7 @@ class Population {
     std::int32_t* end = fired_[0];
     sweep<Real>(size_, [&](Index j, auto access) COLA_LAMBDA {
       Vec<Real> v = load(potentials + j), spike;
+      prefetch(next, j);
       if constexpr (kPlain) {
         v = leak * v + load(drive + j);
         spike = v >= 1 ? one : zero;
@@ -192,8 +194,10 @@ class Phases {
   void simulate(const Real* currents, Rates<Real> rates) {
     hidden_.rest(rates.hidden), output_.rest(rates.output);
     for (Index t = 0; t < steps_; ++t) {
-      hidden_.step(output_.project(w_.backward, currents + t * hidden_row_.stride(), hidden_row_[0]), rates.hidden);
-      output_.step(hidden_.project(w_.forward, output_rows_[0], output_rows_[1]), rates.output);
+      const Real *now = currents + t * hidden_row_.stride(),
+                 *soon = currents + std::min(t + 2, steps_ - 1) * hidden_row_.stride();
+      hidden_.step(output_.project(w_.backward, now, hidden_row_[0]), rates.hidden, soon);
+      output_.step(hidden_.project(w_.forward, output_rows_[0], output_rows_[1]), rates.output, rates.output);
     }
     const Real steps = Real(steps_);
     for (Index j = 0; j < w_.hidden; j += kLanes<Real>) store(rates.hidden + j, load(rates.hidden + j) / steps);
