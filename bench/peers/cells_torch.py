@@ -37,7 +37,10 @@ class EGRU(nn.Module):
         super().__init__()
         self.V, self.W, self.b = map(_trained, net.weight.split([net.hidden_size, net.input_size, 1]))
         self.readout, self.threshold, self.kappa = _trained(net.readout), net.threshold, net.readout_decay
-        self.run_step = torch.compile(self.step, dynamic=False) if compiled else self.step
+        self.run_step = self.step
+        if compiled:
+            torch.compiler.reset()  # or a later shape would pass the limit on recompilations and run eagerly
+            self.run_step = torch.compile(self.step, dynamic=False)
 
     def step(self, drive: Tensor, y: Tensor, r: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sizes = [2 * y.shape[1], y.shape[1]]
@@ -50,7 +53,8 @@ class EGRU(nn.Module):
 
     def forward(self, x: Tensor, state: tuple[Tensor, ...] | None = None) -> Tensor:
         """`state` is y, r and c."""
-        state, traces = state or tuple(x.new_zeros(3, x.shape[1], len(self.V))), []
+        # Zeros that are like any later state, so that one compiled graph serves all steps.
+        state, traces = state or [x.new_zeros(x.shape[1], len(self.V)).requires_grad_() for _ in range(3)], []
         for drive in linear(x, self.W.T, self.b[0]).unbind():
             state = self.run_step(drive, *state)
             traces.append(state[1])
