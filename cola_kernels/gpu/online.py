@@ -32,6 +32,7 @@ def run(design: Design, models: list[Model], batch: Batch, results: Results, bar
             trace,
             torch.are_deterministic_algorithms_enabled(),
             runtime.processors(like.device),
+            runtime.is_hopper(like.device),
         )
         P = table.choose(problem, barrier)
         if isinstance(P, table.Resident):

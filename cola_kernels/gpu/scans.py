@@ -78,7 +78,7 @@ def _recur(scan: Scan, x: Tensor, outputs: Tensor, w_hh: Tensor, state: Tensor |
     C = Recurrence(H, _cell(scan), backward, scan.reverse != backward, precision, padded(H), 16)
     sequences = _packed(x, outputs)
     with runtime.on_device(x.device), torch.inference_mode():
-        if table.scan_fits(H, precision, x.itemsize):
+        if table.scan_fits(H, precision):
             arguments = *sequences, w_hh, state, scan.starts, T, B, C
             return launch(scan_kernels.recur, count(B, C.rows), *arguments, warps=C.units // 16)
 

@@ -4,28 +4,45 @@ from operator import le
 from typing import NamedTuple
 
 from cola_kernels.gpu.runtime import count, padded
-from cola_kernels.gpu.tiles import BF16, EXACT
+from cola_kernels.gpu.tiles import EXACT, PRECISIONS
 from cola_kernels.job import Design
 
 Sizes = tuple[int, int, int, int]  # B, H, D, K
 
-# The largest sizes of the resident paths, by the products' precision (fp16 counts as tf32) and by what the loop
-# holds: "heavy" has a spiking cell, a readout trace or the inputs' gradient. An entry is here because, with every
-# optional argument, its shared memory and spilled registers together fit the L1 cache of sm_80 and of sm_90.
-SINGLE: dict[tuple[str, str], list[Sizes]] = {
-    ("bf16", "plain"): [(32, 128, 32, 16), (16, 128, 64, 64)],
-    ("bf16", "heavy"): [(16, 128, 64, 16), (32, 64, 32, 16)],
+# The largest sizes of the resident paths, by the products' precision and by what the loop holds: "heavy" has a spiking
+# cell, a readout trace or the inputs' gradient. An entry is here because, with every optional argument, its shared
+# memory and spilled registers together fit the L1 cache of sm_80 and of sm_90.
+Entries = dict[tuple[str, str], list[Sizes]]
+SINGLE: Entries = {
+    ("bf16", "plain"): [(16, 128, 64, 64)],
+    ("bf16", "heavy"): [(16, 128, 64, 16)],
     ("bf16", "inference"): [(16, 128, 128, 128)],
+    ("fp16", "plain"): [(16, 128, 32, 16), (16, 64, 64, 64), (32, 64, 32, 16)],
+    ("fp16", "heavy"): [(16, 64, 64, 32)],
+    ("fp16", "inference"): [(16, 128, 64, 64)],
     ("tf32", "plain"): [(16, 128, 32, 16), (16, 64, 64, 64), (32, 64, 32, 16)],
-    ("tf32", "heavy"): [(16, 64, 64, 32), (32, 64, 16, 16)],
+    ("tf32", "heavy"): [(16, 64, 64, 32)],
     ("tf32", "inference"): [(16, 128, 64, 64)],
     ("fp32", "plain"): [(16, 64, 32, 16)],
     ("fp32", "heavy"): [(16, 32, 32, 16)],
-    ("fp32", "inference"): [(16, 64, 32, 16)],
+    ("fp32", "inference"): [(16, 32, 32, 16)],
 }
-SPLIT: dict[tuple[str, str], list[Sizes]] = {
-    ("bf16", "plain"): [(16, 2048, 32, 16), (64, 1024, 64, 64), (16, 1024, 128, 128), (128, 128, 32, 16)],
-    ("bf16", "heavy"): [(32, 1024, 128, 32), (64, 256, 128, 32)],
+SPLIT: Entries = {
+    ("bf16", "plain"): [(16, 1024, 128, 128), (128, 128, 32, 16)],
+    ("bf16", "heavy"): [(64, 256, 128, 32)],
+    ("fp16", "plain"): [(16, 1024, 128, 128), (64, 512, 64, 64), (64, 128, 128, 128), (128, 128, 32, 16)],
+    ("fp16", "heavy"): [(32, 512, 128, 32), (64, 256, 64, 32)],
+    ("tf32", "plain"): [(16, 1024, 32, 16)],
+    ("tf32", "heavy"): [(32, 512, 128, 32), (64, 256, 64, 32)],
+    ("fp32", "plain"): [(16, 512, 64, 16)],
+    ("fp32", "heavy"): [(16, 256, 64, 16)],
+}
+# These need the larger L1 cache of sm_90.
+SINGLE_ON_HOPPER: Entries = {("bf16", "plain"): [(32, 128, 32, 16)], ("bf16", "heavy"): [(32, 64, 32, 16)]}
+SPLIT_ON_HOPPER: Entries = {
+    ("bf16", "plain"): [(16, 2048, 32, 16), (64, 1024, 64, 64)],
+    ("bf16", "heavy"): [(32, 1024, 128, 32)],
+    ("fp16", "plain"): [(64, 1024, 64, 16)],
     ("tf32", "plain"): [
         (16, 2048, 32, 16),
         (64, 1024, 64, 16),
@@ -34,9 +51,6 @@ SPLIT: dict[tuple[str, str], list[Sizes]] = {
         (64, 128, 128, 128),
         (128, 128, 32, 16),
     ],
-    ("tf32", "heavy"): [(32, 512, 128, 32), (64, 256, 64, 32)],
-    ("fp32", "plain"): [(16, 512, 64, 16), (64, 256, 32, 16)],
-    ("fp32", "heavy"): [(16, 256, 64, 16)],
 }
 
 SPLIT_UNITS = 16
@@ -56,6 +70,7 @@ class Problem(NamedTuple):
     trace: bool
     deterministic: bool
     processors: int
+    hopper: bool
 
 
 class Resident(NamedTuple):
@@ -146,21 +161,23 @@ def choose(problem: Problem, barrier: bool) -> Resident | Tiled:
     if design.num_layers > 1 or problem.itemsize > 4:
         return tiled(problem)
     sizes = problem.rows, design.hidden_size, design.input_size, design.output_size
-    kind = "bf16" if problem.precision[1] == BF16 else "fp32" if problem.precision[1] == EXACT else "tf32"
-    load = "heavy" if problem.trace or problem.input_grad else "plain"
+    kind = PRECISIONS[problem.precision[0]]
+    loads = ["heavy"] if problem.trace or problem.input_grad else ["plain", "heavy"]
 
-    def fits(entries: list[Sizes], skip: int = 0) -> bool:
-        return any(all(map(le, sizes[skip:], entry[skip:])) for entry in entries)
+    def fits(anywhere: Entries, on_hopper: Entries, loads: list[str], skip: int = 0) -> bool:
+        tables = [anywhere, on_hopper] if problem.hopper else [anywhere]
+        largest = [entry for entries in tables for load in loads for entry in entries.get((kind, load), ())]
+        return any(all(map(le, sizes[skip:], entry[skip:])) for entry in largest)
 
-    if fits(SINGLE[kind, load]) if problem.learn else fits(SINGLE[kind, "inference"], skip=1):
+    if fits(SINGLE, SINGLE_ON_HOPPER, loads) if problem.learn else fits(SINGLE, {}, ["inference"], skip=1):
         return single(problem)
-    if barrier and not problem.input_grad and fits(SPLIT[kind, load]):
+    if barrier and not problem.input_grad and fits(SPLIT, SPLIT_ON_HOPPER, loads):
         P = split(problem)
         if 1 < P.parts <= problem.processors and not (P.atomic and problem.deterministic):
             return P
     return tiled(problem)
 
 
-def scan_fits(H: int, precision: int, itemsize: int) -> bool:
+def scan_fits(H: int, precision: int) -> bool:
     """Whether RNN's W_hh fits one program."""
-    return (128 if precision != EXACT else 64 if itemsize == 4 else 32) >= H
+    return (32 if precision == EXACT else 128) >= H

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 # The operands of a product. Its sum is always in the weights' type, float32 or float64.
-EXACT, TF32, BF16, FP16 = map(tl.constexpr, range(4))
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+EXACT, TF32, BF16, FP16 = map(tl.constexpr, range(len(PRECISIONS)))
 # Triton reads TRITON_INTERPRET when a kernel is defined.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

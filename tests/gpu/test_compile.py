@@ -35,21 +35,20 @@ def assert_within_budget(usages, capability):
         assert usage.name == "run_steps" or usage.spilled <= 512, usage
 
 
-def cases(rows, usual):
-    """Each row for both targets. Only the `usual` ones run by default."""
+def cases(rows, usual, capabilities=(80, 90)):
+    """Each row for each target. Only the `usual` ones run by default."""
     for row in rows:
-        for capability in L1:
+        for capability in capabilities:
             marks = () if (capability, *row)[: len(usual[0])] in usual else pytest.mark.full
             yield pytest.param(capability, *row, marks=marks, id="-".join(map(str, (capability, *row))))
 
 
-ENTRIES = [
-    (path, precision, load, sizes)
-    for path, entries in {"single": table.SINGLE, "split": table.SPLIT}.items()
-    for (kind, load), largest in entries.items()
-    for precision in ([kind, "fp16"] if kind == "tf32" else [kind])
-    for sizes in largest
-]
+def entries_of(**tables):
+    return [(path, *key, sizes) for path in tables for key, largest in tables[path].items() for sizes in largest]
+
+
+ENTRIES = entries_of(single=table.SINGLE, split=table.SPLIT)
+HOPPER_ENTRIES = entries_of(single=table.SINGLE_ON_HOPPER, split=table.SPLIT_ON_HOPPER)
 USUAL_ENTRIES = [
     (90, "single", "tf32", "plain", (16, 128, 32, 16)),
     (80, "single", "bf16", "heavy", table.SINGLE["bf16", "heavy"][0]),
@@ -58,13 +57,36 @@ USUAL_ENTRIES = [
 ]
 
 
-@pytest.mark.parametrize(("capability", "path", "precision", "load", "sizes"), list(cases(ENTRIES, USUAL_ENTRIES)))
+@pytest.mark.parametrize(
+    ("capability", "path", "precision", "load", "sizes"),
+    [*cases(ENTRIES, USUAL_ENTRIES), *cases(HOPPER_ENTRIES, USUAL_ENTRIES, [90])],
+)
 def test_an_entry_of_the_table(compiler, capability, path, precision, load, sizes):
     options = {} if load == "plain" else {"cell": "radlif"}
     extras = {"learn": load != "inference", "input_grad": (path, load) == ("single", "heavy")}
     usages = compiler(offline.online_call, capability, sizes, precision, options, path=path, **extras)
     assert "run_steps" in [usage.name for usage in usages]
     assert_within_budget(usages, capability)
+
+
+# Tiles narrower than a warp's share take other routes through the compiler. float64 is for the tests on a GPU.
+SMALL = {
+    "ones": ("single", (1, 1, 1, 1), "tf32", {"loss": "mse", "update": "sgd"}),
+    "tokens": ("single", (5, 20, 11, 4), "bf16", {"tokens": True, "cell": "rlif"}),
+    "exact": ("single", (3, 9, 4, 3), "fp32", {}),
+    "float64": ("single", (5, 20, 11, 4), "fp64", {"cell": "radlif", "loss": "mse"}),
+    "two parts": ("split", (1, 17, 1, 1), "tf32", {"loss": "mse", "update": "sgd"}),
+    "two parts in float64": ("split", (5, 20, 11, 4), "fp64", {"cell": "radlif", "tokens": True}),
+}
+
+
+@pytest.mark.parametrize(("capability", "name"), list(cases([(name,) for name in SMALL], [(90, "ones")])))
+def test_the_smallest_sizes(compiler, capability, name):
+    path, *call = SMALL[name]
+    for learn in (True, False):
+        usages = compiler(offline.online_call, capability, *call, path=path, learn=learn)
+        assert "run_steps" in [usage.name for usage in usages]
+        assert max(usage.shared for usage in usages) <= SHARED_ANYWHERE
 
 
 TILED = {
@@ -86,7 +108,7 @@ def test_the_tiled_path(compiler, capability, name, precision):
     assert_within_budget(learning + compiler(*call, path="tiled", learn=False), capability)
 
 
-LAYERS = [(64, 128, "tf32"), (600, 1000, "tf32"), (1, 1, "fp32"), (512, 64, "fp32"), (32, 32, "fp64"), (9, 99, "fp64")]
+LAYERS = [(64, 128, "tf32"), (600, 1000, "tf32"), (1, 1, "fp32"), (512, 32, "fp32"), (32, 32, "fp64"), (9, 99, "fp64")]
 
 
 @pytest.mark.parametrize(("capability", "B", "H", "precision"), list(cases(LAYERS, [(90, 64, 128), (80, 600, 1000)])))

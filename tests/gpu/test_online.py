@@ -17,7 +17,7 @@ from tests.support import TRITON, assert_matches_reference, assert_unchanged, ma
 
 def path_of(B, H, D=28, K=10, *, barrier=True, layers=1, **changes):
     design = ck.job.Design("tanh", D, H, K, layers, False, "cross_entropy", "normalized")
-    problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132)._replace(**changes)
+    problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132, True)._replace(**changes)
     P = table.choose(problem, barrier)
     return "tiled" if isinstance(P, table.Tiled) else "single" if P.parts == 1 else "split"
 
@@ -31,7 +31,7 @@ def test_the_table_has_a_path_for_every_size():
 def test_the_split_path_needs_leave_room_and_an_order_that_may_vary():
     assert path_of(64, 512) == path_of(16, 512, deterministic=True) == "split"
     assert path_of(64, 512, barrier=False) == path_of(64, 512, processors=31) == "tiled"
-    assert path_of(64, 512, deterministic=True) == "tiled"
+    assert path_of(64, 512, deterministic=True) == path_of(64, 512, hopper=False) == "tiled"
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])
