@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDEST_TRITON := $(VENV)/triton-3.6
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize check-all check-install bench
+.PHONY: demo test lint sanitize check-all check-install bench gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/cola-kernels train adding
@@ -25,8 +26,16 @@ sanitize: $(VENV)/.dev
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu
 
-check-all: lint sanitize
+check-all: lint sanitize $(OLDEST_TRITON)
 	$(BIN)/python -m pytest -m ""
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -m triton
+
+# Uses what $(PYTHON) already has, since a GPU machine may be offline.
+gpu-check:
+	PYTHON=$(PYTHON) bench/gpu_check.sh
+
+$(OLDEST_TRITON): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
 
 check-install:
 	PYTHON=$(PYTHON) tests/install/check.sh

@@ -1,5 +1,6 @@
 """The `measure` fixture, and the tables that end a run."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,8 @@ def measure(benchmark: BenchmarkFixture, show: Callable[[Table], None]) -> Measu
     def run(table: Table, case: str, contender: str, call: Callable[[], Any], per: int = 1) -> float:
         call()  # compiles, and warms the caches
         benchmark(call)
+        if benchmark.disabled:  # a run that only fills the compilers' caches
+            return math.nan
         microseconds = benchmark.stats.stats.median * 1e6 / per
         table.add(case, contender, microseconds)
         show(table)

@@ -78,7 +78,8 @@ class Table:
 
 def environment() -> dict[str, Any]:
     """The hardware, the commit, and the version of each package that the run has loaded."""
-    commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
+    head = ["git", "rev-parse", "--short", "HEAD"]
+    commit = os.environ.get("BENCH_COMMIT") or subprocess.run(head, capture_output=True, text=True).stdout.strip()
     loaded = {
         name for module, names in metadata.packages_distributions().items() if module in sys.modules for name in names
     }

@@ -101,7 +101,7 @@ def jax_scan(x: Tensor, y: Tensor, H: int, K: int, unroll: int = 1) -> Callable[
 
 def bptt(x: Tensor, y: Tensor, H: int, K: int) -> Callable[[], Any]:
     """nn.RNN and a linear head: forward, backward and one SGD step for the whole sequence."""
-    rnn, head = torch.nn.RNN(x.shape[2], H, device=x.device), torch.nn.Linear(H, K, device=x.device)
+    rnn, head = torch.nn.RNN(x.shape[2], H).to(x), torch.nn.Linear(H, K).to(x)
     optimizer = torch.optim.SGD([*rnn.parameters(), *head.parameters()], lr=LR)
 
     def train() -> None:
