@@ -18,7 +18,7 @@ from cola_learn.slp.runs import Run
 class Part(NamedTuple):
     seeds: int
     epochs: int
-    cases: dict[str, dict[str, Any]]  # Network's arguments, and `hidden_layers` and `shift`
+    cases: dict[str, dict[str, Any]]  # Network's arguments, and those of `measure`
 
 
 SLP = {
@@ -45,8 +45,9 @@ PARTS = {
     "options": Part(3, 1, NEURONS | RATE),
     "spiking": Part(3, 30, {"defaults": {}}),
     "gradient": Part(1, 30, {"gradient": GRADIENT, "gradient, shift 1": GRADIENT | {"shift": 1}}),
-    "spiking-shifted": Part(1, 60, {"shift 1": {"shift": 1}}),
-    "depth": Part(1, 2, {f"gradient, {count + 2} layers": GRADIENT | {"hidden_layers": count} for count in (1, 2, 3)}),
+    "gradient-longer-test": Part(1, 30, {"gradient, tested for 40 steps": GRADIENT | {"test_steps": 40}}),
+    "spiking-shifted": Part(1, 40, {"shift 1": {"shift": 1}}),
+    "depth": Part(1, 1, {f"gradient, {count + 2} layers": GRADIENT | {"hidden_layers": count} for count in (1, 2, 3)}),
 }
 COLUMNS = {
     "accuracy": ".2f",
@@ -59,9 +60,12 @@ COLUMNS = {
 }
 
 
-def measure(data: Data, epochs: int, hidden_layers: int = 1, shift: int = 0, **options: Any) -> dict[str, Any]:
+def measure(
+    data: Data, epochs: int, hidden_layers: int = 1, shift: int = 0, test_steps: int | None = None, **options: Any
+) -> dict[str, Any]:
     run = Run(Network([784, *[500] * hidden_layers, 10], **options), data).train(epochs, shift)
-    return {"accuracy": 100 * run.held_out[-1], **run.measures()}
+    correct = run.net(data.held_out.inputs, steps=test_steps).argmax(1).numpy() == data.held_out.labels
+    return {"accuracy": 100 * correct.mean(), **run.measures()}
 
 
 def cell(values: list[float | None], style: str) -> str:

@@ -39,9 +39,7 @@ def load(dataset: str, source: Path | None, validate: bool) -> Data:
     With `validate`, a fixed tenth of the training set is held out in place of the test set.
     """
     events = one_of("dataset", dataset, DATASETS) in EVENT_SETS
-    if events and source is None:
-        raise ValueError(f"{dataset} is not downloaded for you; give its folder or archive with --data")
-    arrays = read_events(dataset, source, steps=1, pool=_POOLING[dataset]) if events and source else read_mnist(source)
+    arrays = read_events(dataset, source, steps=1, pool=_POOLING[dataset]) if events else read_mnist(source)
     parts = []
     for images, labels in (arrays[:2], arrays[2:]):
         inputs = (images.sum((1, 2), np.float32) if events else images).reshape(len(images), -1)
