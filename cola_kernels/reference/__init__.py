@@ -1,6 +1,7 @@
 """The rule in float64 NumPy: the oracle that every kernel is tested against.
 
 Read `rule` for the paper's equations, `online` for one step of a network and `sequence` for the time loop.
+`egru` and `conv_rnn` each hold one step of that cell.
 """
 
 from cola_kernels.reference.cells import Neurons, State
