@@ -11,7 +11,7 @@ namespace cola {
 
 namespace py = pybind11;
 
-// A view of a CPU torch tensor, or an absent Array for None. Valid while the caller keeps the tensor alive.
+// A view of a CPU tensor or a NumPy array, or an absent Array for None. Valid while the caller keeps it alive.
 Array view(py::handle tensor);
 
 // Whether this is exactly a torch.Tensor, and its memory holds its values as they are.

@@ -10,6 +10,8 @@
 
 namespace cola {
 
+using Shape = std::initializer_list<Index>;
+
 // The items of a tuple or a list of known length.
 class Fields {
  public:
@@ -34,7 +36,7 @@ inline void require(bool condition, const char* name) {
 }
 
 // The view with an axis of M models in front, which it may already have.
-inline Array per_model(py::handle tensor, const char* name, Index M, std::initializer_list<Index> shape) {
+inline Array per_model(py::handle tensor, const char* name, Index M, Shape shape) {
   Array array = view(tensor);
   if (!array) return array;
   if (array.rank == int(shape.size())) array = array.repeated(M);
@@ -44,14 +46,30 @@ inline Array per_model(py::handle tensor, const char* name, Index M, std::initia
   return array;
 }
 
-// As per_model, for a contiguous tensor of the job's type.
-inline Array dense(py::handle tensor, const char* name, Type type, Index M, std::initializer_list<Index> shape) {
+// As per_model, for a contiguous tensor of this type.
+inline Array dense(py::handle tensor, const char* name, Type type, Index M, Shape shape) {
   const Array array = per_model(tensor, name, M, shape);
-  Index bytes = type == Type::f32 ? 4 : 8;
+  const bool empty = std::count(shape.begin(), shape.end(), 0);
+  Index bytes = item_size(type);
   for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) {
-    require(array.type == type && (array.shape[axis] == 1 || array.stride[axis] == bytes), name);
+    require(array.type == type && (empty || array.shape[axis] == 1 || array.stride[axis] == bytes), name);
   }
   return array;
+}
+
+// One contiguous tensor, or None.
+inline Array optional(py::handle tensor, const char* name, Type type, Shape shape) {
+  return dense(tensor, name, type, 1, shape)[0];
+}
+
+inline Array needed(py::handle tensor, const char* name, Type type, Shape shape) {
+  require(!tensor.is_none(), name);
+  return optional(tensor, name, type, shape);
+}
+
+inline Type real_type(const Array& array, const char* name) {
+  require(array && (array.type == Type::f32 || array.type == Type::f64), name);
+  return array.type;
 }
 
 inline Settings read_settings(py::handle settings) {

@@ -5,22 +5,6 @@
 namespace cola {
 namespace {
 
-using Shape = std::initializer_list<Index>;
-
-Array optional(py::handle tensor, const char* name, Type type, Shape shape) {
-  return dense(tensor, name, type, 1, shape)[0];
-}
-
-Array needed(py::handle tensor, const char* name, Type type, Shape shape) {
-  require(!tensor.is_none(), name);
-  return optional(tensor, name, type, shape);
-}
-
-Type real_type(const Array& array, const char* name) {
-  require(array && (array.type == Type::f32 || array.type == Type::f64), name);
-  return array.type;
-}
-
 // A contiguous tensor with the inputs' leading axes.
 Array sequence(py::handle tensor, const char* name, const rnn::Layer& layer, Index width) {
   return layer.inputs.rank == 3 ? optional(tensor, name, layer.type, {layer.T, layer.B, width})

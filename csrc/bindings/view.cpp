@@ -1,5 +1,7 @@
 // Reads and makes tensors through DLPack's C exchange table (DLPack 1.3). That costs tens of nanoseconds and needs
 // none of torch's headers, so one build serves every torch version.
+#include <pybind11/numpy.h>
+
 #include <cstdlib>
 
 #include "bindings/bindings.h"
@@ -47,12 +49,22 @@ void find_table() {
   table = found;
 }
 
-Type type_of(const DLTensor& tensor) {
-  const int bits = tensor.bits;
-  if (tensor.code == kFloat && bits >= 32) return bits == 32 ? Type::f32 : Type::f64;
-  if (tensor.code == kBool || (tensor.code == kUnsigned && bits == 8)) return Type::u8;
-  if (tensor.code == kInt) return bits == 8 ? Type::i8 : bits == 16 ? Type::i16 : bits == 32 ? Type::i32 : Type::i64;
+Type type_of(int code, int bits) {
+  if (code == kFloat && (bits == 32 || bits == 64)) return bits == 32 ? Type::f32 : Type::f64;
+  if (code == kBool || (code == kUnsigned && bits == 8)) return Type::u8;
+  if (code == kInt) return bits == 8 ? Type::i8 : bits == 16 ? Type::i16 : bits == 32 ? Type::i32 : Type::i64;
   throw py::type_error("expected a tensor of float32, float64, bool, uint8 or signed integers");
+}
+
+Array view_numpy(const py::array& source) {
+  const char kind = source.dtype().kind();
+  const int code = kind == 'f' ? kFloat : kind == 'i' ? kInt : kind == 'u' ? kUnsigned : kind == 'b' ? kBool : -1;
+  if (source.ndim() > Array::kMaxRank) throw py::value_error("the array has too many dimensions");
+  Array array{true, static_cast<char*>(const_cast<void*>(source.data())), type_of(code, 8 * source.itemsize()),
+              int(source.ndim())};
+  std::copy_n(source.shape(), array.rank, array.shape);
+  std::copy_n(source.strides(), array.rank, array.stride);
+  return array;
 }
 
 }  // namespace
@@ -60,14 +72,18 @@ Type type_of(const DLTensor& tensor) {
 Array view(py::handle object) {
   if (object.is_none()) return {};
   if (!table) find_table();
-  if (!PyObject_TypeCheck(object.ptr(), tensor_type)) throw py::type_error("expected a torch.Tensor");
+  if (!PyObject_TypeCheck(object.ptr(), tensor_type)) {
+    if (!py::isinstance<py::array>(object)) throw py::type_error("expected a torch.Tensor or a NumPy array");
+    return view_numpy(py::reinterpret_borrow<py::array>(object));
+  }
   DLTensor tensor;
   if (table->describe(object.ptr(), &tensor) != 0) throw py::error_already_set();
   if (tensor.device_type != kCpuDevice && tensor.device_type != kPinnedDevice) {
     throw py::value_error("expected a tensor on the CPU, where the other tensors of this call are");
   }
   if (tensor.rank > Array::kMaxRank) throw py::value_error("the tensor has too many dimensions");
-  Array array{true, static_cast<char*>(tensor.data) + tensor.byte_offset, type_of(tensor), tensor.rank};
+  Array array{true, static_cast<char*>(tensor.data) + tensor.byte_offset, type_of(tensor.code, tensor.bits),
+              tensor.rank};
   for (int axis = 0; axis < tensor.rank; ++axis) {
     array.shape[axis] = tensor.shape[axis];
     array.stride[axis] = tensor.strides[axis] * (tensor.bits / 8);
@@ -87,7 +103,7 @@ py::object new_tensor(Array& array, bool swap_first_axes) {
   struct alignas(64) Header : DLManagedTensor {
     std::int64_t shape[Array::kMaxRank], strides[Array::kMaxRank];
   };
-  const Index item = array.type == Type::f32 ? 4 : 8;
+  const Index item = item_size(array.type);
   Index bytes = item;
   for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) array.stride[axis] = bytes;
   // malloc is much quicker than aligned_alloc, so the block has room to be aligned by hand.

@@ -30,6 +30,10 @@ inline auto visit(Type type, Call call) {
   }
 }
 
+inline Index item_size(Type type) {
+  return visit(type, [](auto zero) { return sizeof(zero); });
+}
+
 struct Array {
   static constexpr int kMaxRank = 5;
 
