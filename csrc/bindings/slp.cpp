@@ -64,7 +64,7 @@ int run_dense(py::tuple rule, py::handle update, py::handle mask, py::handle col
   const Type type = real_type(matrix, "the update");
   const Index m = matrix.shape[0], n = matrix.shape[1];
   const DenseJob job{read_rule(rule, m, n), needed(update, "the update", type, {m, n}),
-                     optional(mask, "the mask", Type::u8, {m, n}), needed(result, "the result", type, {m, n}),
+                     per_model(mask, "the mask", 1, {m, n})[0], needed(result, "the result", type, {m, n}),
                      optional(column_gain, "the columns' gain", Type::f64, {n})};
   const py::gil_scoped_release unlocked;
   return int(with_isa([&](auto isa) { return slp::dense<isa()>(job, runtime(threads)); }));

@@ -1,4 +1,5 @@
-// What the bindings hand to the SLP kernels. Weights are [pre, post]; every array but `inputs` is contiguous.
+// What the bindings hand to the SLP kernels. Weights are [pre, post]; every array but `inputs` and the masks is
+// contiguous.
 #pragma once
 
 #include "common/array.h"
