@@ -12,6 +12,7 @@ from bench.paper import figures, tables
 from bench.paper.lab import KINDS, Lab
 
 ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs" / "results.md"
 
 
 def main() -> None:
@@ -31,7 +32,7 @@ def main() -> None:
         "comparison": tables.comparison(lab, tables.BUDGETS, tables.MAIN_METHODS),
         "rivals": tables.comparison(lab, tables.RIVAL_BUDGETS, tables.ALL_METHODS),
     }
-    figures.draw(lab, (options.records.parent if options.only else ROOT / "docs") / "results.png")
+    figure = figures.draw(lab, PAGE.with_suffix(".png"))
     if "times" in lab.kinds and "environment" not in lab.records:
         lab.records["environment"] = environment()
         lab.save()
@@ -43,11 +44,11 @@ def main() -> None:
         f"Measured on {env['cores']} cores of an {env['cpu']} ({env['instruction_set']}), "
         f"with torch {env['versions']['torch']}."
     )
-    page = ROOT / "docs" / "results.md"
-    text = page.read_text("utf-8")
+    figure.savefig(PAGE.with_suffix(".png"), dpi=90)
+    text = PAGE.read_text("utf-8")
     for name, content in sections.items():
         text = re.sub(rf"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{content}\n\2", text, flags=re.DOTALL)
-    page.write_text(text, "utf-8")
+    PAGE.write_text(text, "utf-8")
     RESULTS.mkdir(exist_ok=True)
     shutil.copy(options.records, RESULTS / "paper.json")
 

@@ -1,6 +1,7 @@
 """The two plots."""
 
 from pathlib import Path
+from typing import Any
 
 from bench.paper.lab import Lab
 from bench.paper.methods import LAST_STEP, Trial
@@ -11,7 +12,8 @@ CURVE_EPOCHS = (0.2, 0.4, 0.8, 1.25, 2, 4)
 LENGTHS = (10, 30, 100, 300, 1000, 3000)
 
 
-def draw(lab: Lab, path: Path) -> None:
+def draw(lab: Lab, path: Path) -> Any:
+    """The figure, not yet saved."""
     figure, (left, right) = new_figure(path, 2)
     for method in ("COLA", LAST_STEP):
         trials = [racer(lab, method, 64).but(epochs=epochs) for epochs in CURVE_EPOCHS]
@@ -23,4 +25,4 @@ def draw(lab: Lab, path: Path) -> None:
     right.set(xlabel="sequence length T", ylabel="peak memory, MB", xscale="log", yscale="log")
     left.legend()
     right.legend()
-    figure.savefig(path, dpi=90)
+    return figure

@@ -99,13 +99,13 @@ class Lab:
             return time.perf_counter() - start
 
     def _epoch_seconds(self, trial: Trial, threads: int) -> float:
-        """From the shortest stretch that takes long enough to time. The shorter ones before it are the warm-up."""
+        """The better of two stretches that take just long enough to time. Shorter ones come first, as a warm-up."""
         data = self.problem(trial.task).train
         epochs = trial.recipe.batch_size * (2 if isinstance(data, Sequences) else 2 * STREAM_WINDOW) / len(data)
         self._run_seconds(trial.but(epochs=epochs / 2), threads)
         while (seconds := self._run_seconds(trial.but(epochs=epochs), threads)) < SHORTEST_STRETCH:
             epochs *= min(8, math.ceil(1.2 * SHORTEST_STRETCH / seconds))
-        return seconds / epochs
+        return min(seconds, self._run_seconds(trial.but(epochs=epochs), threads)) / epochs
 
     def _fastest(self, trial: Trial) -> tuple[float, int]:
         """Seconds for an epoch, and the thread count that gave them. The rate does not change the work."""

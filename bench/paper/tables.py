@@ -11,14 +11,14 @@ from bench.paper.methods import LAST_STEP, METHODS, Trial
 
 # Epochs, shared by all methods in a table. The rate is searched in runs of a fifth of that.
 BUDGETS = {
-    "row-mnist": 10,
+    "row-mnist": 4,
     "har": 5,
     "ptb-char": 0.5,
     "wikitext-2": 0.1,
     "adding": 2,
     "lorenz": 4,
     "delayed-xor": 1,
-    "row-cifar10": 10,
+    "row-cifar10": 4,
 }
 RIVAL_BUDGETS = {"row-mnist": 0.3, "adding": 0.25}
 SEARCH_SHARE = 0.2
@@ -38,8 +38,8 @@ PAPER = {
 }
 
 RACE_ACCURACY = 0.95
-RACE_BATCH_SIZES = (32, 64, 128)
-RACE_EPOCHS = (0.8, 1, 1.25, 1.6, 2, 2.5, 3.2, 4)
+RACE_BATCH_SIZES = {"COLA": (32, 64, 128), LAST_STEP: (32, 64, 128), "TBPTT-10": (64,)}
+RACE_EPOCHS = (0.5, 0.64, 0.8, 1, 1.25, 1.6, 2, 2.5, 3.2, 4)
 
 
 def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -82,7 +82,7 @@ def comparison(lab: Lab, budgets: dict[str, float], methods: tuple[str, ...]) ->
             trial = lab.tuned(Trial.of(task, method, epochs=epochs), epochs * SEARCH_SHARE)
             rows.append(
                 [
-                    f"**{task}**, {metric}, {epochs:g} epochs" if method == methods[0] else "",
+                    f"**{task}**, {metric}, epochs: {epochs:g}" if method == methods[0] else "",
                     trial.method,
                     f"{trial.recipe.lr:g}",
                     spread(lab.scores(trial, METHODS[method].seeds), metric),
@@ -101,8 +101,8 @@ def racer(lab: Lab, method: str, batch_size: int) -> Trial:
 def race(lab: Lab) -> str:
     """For each method and batch size, the shortest budget whose mean over 3 seeds reaches the accuracy."""
     rows, best = [], {}
-    for method in ("COLA", LAST_STEP):
-        for batch_size in RACE_BATCH_SIZES:
+    for method, batch_sizes in RACE_BATCH_SIZES.items():
+        for batch_size in batch_sizes:
             for trial in (racer(lab, method, batch_size).but(epochs=epochs) for epochs in RACE_EPOCHS):
                 # Seeds differ by less than this margin, so a first one below it saves running the others.
                 if lab.score(trial) > RACE_ACCURACY - 0.003 and fmean(lab.scores(trial, 3)) >= RACE_ACCURACY:
@@ -111,6 +111,6 @@ def race(lab: Lab) -> str:
                     settings = (f"{value:g}" for value in (batch_size, trial.recipe.lr, trial.recipe.epochs))
                     rows.append([method, *settings, spread(lab.scores(trial, 3), "accuracy"), f"{seconds:.2f}"])
                     break
-    ours, theirs = (best.get(method, math.nan) for method in ("COLA", LAST_STEP))
+    ours, full, truncated = (best.get(method, math.nan) for method in RACE_BATCH_SIZES)
     table = markdown(["method", "batch size", "lr", "epochs", "test accuracy", "seconds"], rows)
-    return f"{table}\n\nCOLA takes {ours / theirs:.2f} of BPTT's time, which is {theirs / ours:.1f} times as fast."
+    return f"{table}\n\nCOLA takes {ours / full:.2f} of BPTT's time, and {ours / truncated:.2f} of TBPTT-10's."

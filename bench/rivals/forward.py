@@ -53,6 +53,7 @@ class Traces(OneStep):
 
     def start(self, rows: int) -> None:
         super().start(rows)
+        self.trace = None  # so that the old one and the new are not held together
         self.trace = self.W.new_zeros(self.W.shape[1], rows, len(self.W))
 
     def through_trace(self, decay: Tensor | float, slope: Tensor, pre: Tensor, g: Tensor) -> Tensor:
@@ -86,6 +87,7 @@ class UORO(OneStep):
 
     def start(self, rows: int) -> None:
         super().start(rows)
+        self.right = None  # so that the old one and the new are not held together
         self.left, self.right = torch.zeros_like(self.h), self.W.new_zeros(rows, *self.W.shape)
 
     def credit(self, pre: Tensor, slope: Tensor, g: Tensor) -> Tensor:
