@@ -85,8 +85,10 @@ CONTENDERS = [
 
 
 @pytest.fixture(autouse=True)
-def _tf32_for_the_peers(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+def _tf32_for_the_peers():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
 
 
 @pytest.mark.parametrize("members", [1, 2 if REHEARSAL else 128])
