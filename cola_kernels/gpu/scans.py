@@ -92,10 +92,10 @@ def _recur(scan: Scan, x: Tensor, outputs: Tensor, w_hh: Tensor, state: Tensor |
                 window.carried[0, :B] = state
             for first in range(0, T, wide.steps):
                 steps = min(wide.steps, T - first)
-                shuttle = scan_kernels.shuttle, steps * wide.tiles, window, *sequences, scan.starts, first, T, B, R, C
-                launch(*shuttle, True)
+                part = window, *sequences, scan.starts, first, T, B, R, C
+                launch(scan_kernels.shuttle, steps * wide.tiles, *part, True)
                 wide.replays.run(wide.launch_steps, steps)
-                launch(*shuttle, False)
+                launch(scan_kernels.shuttle, steps * wide.tiles, *part, False)
                 window.carried[0] = window.carried[steps]
             if state is not None:
                 state.copy_(window.carried[0, :B])
