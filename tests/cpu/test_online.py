@@ -187,3 +187,16 @@ def test_a_short_plain_call_takes_the_quick_way_to_the_same_bits(options, batch_
 def test_a_lazily_negated_tensor_is_read_as_its_values():
     net, x = ck.OnlineRNN(4, 9, 3), torch.randn(2, 3, 4, dtype=torch.cfloat)
     torch.testing.assert_close(net(x.conj().imag), net(-x.imag))
+
+
+def test_more_rows_than_16_bits_count_and_inputs_further_apart_than_32_bits_reach():
+    net = ck.OnlineRNN(2, 3, 2, **DOUBLE)
+    assert_matches_reference(net, make_data(net, 2, 70_000))
+    far = torch.empty(2**32 + 2, dtype=torch.uint8).as_strided((3, 1, 2), (2**31, 0, 1))  # its pages stay untouched
+    far.copy_(torch.arange(6).view(3, 1, 2))
+    assert_matches_reference(net, {"inputs": far, "targets": [1]})
+
+
+def test_no_more_threads_are_used_than_there_are_cores(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
+    assert cpu.threads() <= os.cpu_count()

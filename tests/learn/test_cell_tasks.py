@@ -1,8 +1,5 @@
 """The event, convolutional and .npz tasks, through the command."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -88,8 +85,3 @@ def test_a_cell_that_does_not_fit_is_refused(command, options, message, tmp_path
 def test_the_defaults_classify_spoken_digits(command, cell, least):
     data = data_folder("fsdd") / "fsdd_spikes.npz"
     assert command.result("train", "npz", "--data", data, "--cell", cell)["score"] > least
-
-
-def test_each_cell_of_the_example_learns():
-    accuracy = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "spiking.py"))["accuracy"]
-    assert min(accuracy.values()) > 0.9

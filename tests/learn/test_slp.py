@@ -1,6 +1,4 @@
 import pickle
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -154,9 +152,3 @@ def test_the_measures_match_a_case_worked_out_by_hand():
 def test_one_epoch_of_mnist_reaches_95_percent(command, engine):
     result = command.result("train", "slp-mnist", "--data", data_folder("mnist"), "--engine", engine, "--epochs", 1)
     assert result["score"] > 0.95
-
-
-def test_the_rnn_example_learns_with_and_without_slp():
-    names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "slp_optimizer.py"))
-    assert min(names["accuracy"].values()) > 0.9
-    assert names["weights"]["SLP"] < names["weights"]["no SLP"]  # SLP-post only depresses

@@ -105,7 +105,7 @@ def walk(source: Path, pattern: str) -> Iterator[tuple[tuple[str, ...], File]]:
         return match.groups()
 
     def search(name: str, stream: IO[bytes], depth: int) -> Iterator[tuple[tuple[str, ...], File]]:
-        with _naming(name):
+        with unpacking(name):
             for path, member in _members(name, stream):
                 if _is_archive(PurePosixPath(path).name) and depth:
                     yield from search(f"{name}/{path}", member, depth - 1)
@@ -124,7 +124,7 @@ def walk(source: Path, pattern: str) -> Iterator[tuple[tuple[str, ...], File]]:
 
 
 def _read(name: str, stream: IO[bytes]) -> File:
-    with _naming(name):
+    with unpacking(name):
         # By content, as a browser may unpack a download and leave its name.
         packed = stream.peek(2)[:2] == b"\x1f\x8b"  # type: ignore[attr-defined]
         content = (gzip.GzipFile(fileobj=stream) if packed else stream).read(MOST_BYTES + 1)
@@ -144,7 +144,7 @@ def _matches(name: str, pattern: str) -> bool:
 def _search_archive(
     name: str, stream: IO[bytes], patterns: tuple[str, ...], found: dict[str, File], nested: bool = False
 ) -> None:
-    with _naming(name):
+    with unpacking(name):
         for path, member in _members(name, stream):
             base = PurePosixPath(path).name
             if _is_archive(base) and not nested:
@@ -165,11 +165,15 @@ def _members(name: str, stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
             yield from ((info.name, file) for info in tar if info.isfile() and (file := tar.extractfile(info)))
 
 
+_DAMAGE = EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError
+
+
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def unpacking(name: str) -> Iterator[None]:
+    """Turns what goes wrong while unpacking into a ValueError that names the file."""
     try:
         yield
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError) as error:
+    except _DAMAGE as error:
         raise ValueError(f"cannot unpack {name}: it is cut short or damaged; fetch it again ({error})") from None
     except RuntimeError as error:  # a zip file with a password, or packed by a method that Python lacks
         raise ValueError(f"cannot unpack {name}: {error}; unpack it yourself and name the folder") from None

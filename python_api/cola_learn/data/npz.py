@@ -1,14 +1,14 @@
 """Sequences in a NumPy .npz file."""
 
 import zipfile
-import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cola_kernels.job import LIMIT
-from cola_learn.data.files import Arrays
+from cola_learn.data.files import Arrays, unpacking
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 LENGTHS = ("length_train", "length_test")
@@ -44,16 +44,12 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is empty, cut short or not an .npz file; write one with numpy.savez")
     try:
-        with np.load(path, allow_pickle=False) as file:
+        with unpacking(path.name), np.load(path, allow_pickle=False) as file:
             names = {name.lower(): name for name in file.files}
             held = {key: np.asarray(file[names[key]]) for key in KEYS + LENGTHS if key in names}
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    except ValueError as error:
-        raise ValueError(
-            f"cannot read {path}: {error}. Expected plain arrays; pad sequences of unequal length, "
-            "and give length_train and length_test"
-        ) from None
+    except (ValueError, MemoryError, SyntaxError, TokenError) as error:  # the last two from a damaged header
+        pickled = "; pad sequences of unequal length, and give length_train and length_test" * ("pickle" in str(error))
+        raise ValueError(f"cannot read {path}: {error}. Expected plain arrays{pickled}") from None
     if missing := [key for key in KEYS if key not in held]:
         raise ValueError(f"{path} lacks {', '.join(missing)}; it holds {', '.join(names.values()) or 'nothing'}")
     return held
