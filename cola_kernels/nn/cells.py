@@ -21,12 +21,19 @@ def default_gain(design: Design) -> float:
     return 0.8 if design.cell == "tanh" else 1.0
 
 
+def _only_shapes() -> bool:
+    """As in ck.load. Arithmetic on the meta device would import torch's compiler, which takes seconds."""
+    return torch.get_default_device().type == "meta"
+
+
 def _normal(rows: int, columns: int, deviation: float) -> Tensor:
     return torch.randn(rows, columns, dtype=torch.float32) * deviation
 
 
 def initial_weights(design: Design, gain: float) -> list[Tensor]:
     """Laid out as in Design.weight_shapes. Drawn in fp32, so that a seed gives the same net in every type."""
+    if _only_shapes():
+        return [torch.empty(shape) for shape in design.weight_shapes()]
     H, spiking = design.hidden_size, design.cell != "tanh"
     weights = []
     for layer in range(design.num_layers):
@@ -46,6 +53,8 @@ def initial_neurons(design: Design) -> Tensor | None:
     """[L, 4, H]: lam, beta, a and b. With a < 0 a silent unit could be unstable, so a starts at 0, not at -1."""
     if design.cell == "tanh":
         return None
+    if _only_shapes():
+        return torch.empty(design.num_layers, 4, design.hidden_size)
 
     def uniform(low: float, high: float) -> Tensor:
         return torch.empty(design.num_layers, design.hidden_size, dtype=torch.float32).uniform_(low, high)

@@ -75,5 +75,5 @@ def test_a_wrong_array_is_named_with_its_file(changes, message, tmp_path):
 def test_a_damaged_file_is_named(damage, tmp_path):
     path = saved(tmp_path)
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(ValueError, match=r"set\.npz is (empty, cut short|damaged)"):
+    with pytest.raises(ValueError, match=r"set\.npz(: it)? is (empty, cut short|cut short or damaged)"):
         read_npz(path)

@@ -43,13 +43,18 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         raise FileNotFoundError(f"there is no file {path}, expected an .npz file")
     if not zipfile.is_zipfile(path):
         raise ValueError(f"{path} is empty, cut short or not an .npz file; write one with numpy.savez")
-    try:
-        with unpacking(path.name), np.load(path, allow_pickle=False) as file:
-            names = {name.lower(): name for name in file.files}
-            held = {key: np.asarray(file[names[key]]) for key in KEYS + LENGTHS if key in names}
-    except (ValueError, MemoryError, SyntaxError, TokenError) as error:  # the last two from a damaged header
-        pickled = "; pad sequences of unequal length, and give length_train and length_test" * ("pickle" in str(error))
-        raise ValueError(f"cannot read {path}: {error}. Expected plain arrays{pickled}") from None
+    with unpacking(str(path)):
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                names = {name.lower(): name for name in file.files}
+                held = {key: np.asarray(file[names[key]]) for key in KEYS + LENGTHS if key in names}
+        except (MemoryError, SyntaxError, TokenError) as error:
+            raise ValueError(f"{path} is damaged, or too large for the memory: {error}") from None
+        except ValueError as error:
+            raise ValueError(
+                f"cannot read {path}: {error}. Expected plain arrays; pad sequences of unequal length, "
+                "and give length_train and length_test"
+            ) from None
     if missing := [key for key in KEYS if key not in held]:
         raise ValueError(f"{path} lacks {', '.join(missing)}; it holds {', '.join(names.values()) or 'nothing'}")
     return held
