@@ -115,7 +115,7 @@ class Population {
         const Vec<Real> current = synapse * load(currents + j) + (1 - synapse) * load(drive + j);
         const Vec<Real> wait = load(waits + j);
         v = wait > 0 ? v : leak * v - pull * (v - reversal) + current;
-        spike = (v >= 1) & (wait <= 0) & (lane_index<Real>() < Bits<Real>(access.count)) ? one : zero;
+        spike = ((v >= 1) & (wait <= 0) & (lane_index<Real>() < Bits<Real>(access.count))) ? one : zero;
         v -= reset_to_zero ? spike * v : spike;
         store(currents + j, current), store(waits + j, vmax(wait - 1, spike * refractory));
       }
