@@ -37,7 +37,7 @@ ADDING = Task(
     "adding",
     "Add the two marked values among 50. Needs no data.",
     load_adding,
-    Recipe(64, epochs=4, lr=0.02, gain=0.4),
+    Recipe(64, epochs=10, lr=0.01, gain=0.4),
 )
 DELAYED_XOR = Task(
     "delayed-xor",
