@@ -1,6 +1,9 @@
 // The threads of one call: how many, how they start, how they wait for each other and how they are stopped.
 #pragma once
 
+#include <time.h>
+
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -53,7 +56,7 @@ class FlushDenormals {
 template <class Ready>
 inline void wait_until(Ready ready) {
   for (int spins = 0; !ready(); ++spins) {
-    if (spins > 1000) {
+    if (spins > 64) {
       std::this_thread::yield();
     } else {
 #ifdef __x86_64__
@@ -98,17 +101,47 @@ class Barrier {
   int size_;
 };
 
+using Clock = std::chrono::steady_clock;
+
+// Whether other work has lately kept a team's threads off their cores. Threads that meet at every step then spend
+// their time waiting for each other, and one thread alone is many times faster.
+class Crowding {
+ public:
+  static bool now() { return Clock::now().time_since_epoch().count() < until_.load(std::memory_order_relaxed); }
+
+  // A team took `wall`, of which one of its threads was not running for `lost`. Trying again costs a tenth of the time.
+  static void report(Clock::duration wall, Clock::duration lost) {
+    if (lost < std::chrono::microseconds(300) || lost < wall / 3) return;
+    until_ = (Clock::now() + std::min<Clock::duration>(10 * lost, std::chrono::seconds(1))).time_since_epoch().count();
+  }
+
+  static Clock::duration thread_time() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  }
+
+ private:
+  static inline std::atomic<Clock::rep> until_{0};
+};
+
 // Runs work(rank, size) on up to `threads` threads; rank 0 is the caller. OpenMP may grant fewer than were asked
 // for. `work` must not throw.
 template <class Work>
 inline void run_team(int threads, Work work) {
 #ifdef _OPENMP
   if (threads > 1) {
-#pragma omp parallel num_threads(threads)
+    const Clock::time_point start = Clock::now();
+    Clock::rep least = Clock::duration::max().count();
+#pragma omp parallel num_threads(threads) reduction(min : least)
     {
+      const Clock::duration before = Crowding::thread_time();
       const FlushDenormals flush;
       work(omp_get_thread_num(), omp_get_num_threads());
+      least = (Crowding::thread_time() - before).count();
     }
+    const Clock::duration wall = Clock::now() - start;
+    Crowding::report(wall, wall - Clock::duration(least));
     return;
   }
 #endif
@@ -125,7 +158,7 @@ class Watch {
   void poll(double operations) {
     if ((operations_ += operations) < 1e7 || stopped()) return;
     operations_ = 0;
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     if (now < next_) return;
     const bool first = next_ == decltype(next_)();
     next_ = now + std::chrono::milliseconds(100);
@@ -137,7 +170,7 @@ class Watch {
  private:
   bool (*interrupted_)();
   double operations_ = 0;
-  std::chrono::steady_clock::time_point next_{};
+  Clock::time_point next_{};
   alignas(128) std::atomic<bool> stopped_{false};
 };
 

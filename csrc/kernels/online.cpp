@@ -21,26 +21,20 @@ int threads_for(double shares, Index most, const Runtime& runtime) {
 }
 
 template <class Real>
-Fault run_model(const Job& job, Index m, const Model& target, Watch& watch, bool watches, int size) {
+Fault run_model(const Job& job, Index m, const Model& target, const Runtime& runtime, Watch& watch, bool watches,
+                int size) {
   const Batch batch = job.batch[m];
   const Results results = job.results[m];
   Workspace space;
-  Barrier barrier(size);
+
   Worker<Real>* workers = space.take<Worker<Real>>(size);
-  const Crew<Real> crew{job.design, job.models[m], target, batch, results, watch, watches, size, barrier, workers};
+  const Crew<Real> crew{job.design, job.models[m], target, batch, results, size, workers};
   for (int rank = 0; rank < size; ++rank) {
     if (size > 1) space.leave_gap();
     new (workers + rank) Worker<Real>(space, crew, rank);
   }
   for (int rank = 0; rank < size; ++rank) workers[rank].introduce();
-
-  Fault fault = kOk;
-  int granted = size;
-  run_team(size, [&](int rank, int actual) {
-    const Fault verdict = actual == size ? workers[rank].run() : kOk;
-    if (rank == 0) fault = verdict, granted = actual;
-  });
-  return granted == size ? fault : run_model<Real>(job, m, target, watch, watches, granted);
+  return run_loop(crew, runtime, watch, watches);
 }
 
 // Where an ensemble's members leave what they learnt until all have succeeded.
@@ -85,7 +79,7 @@ class Staging {
 };
 
 template <class Real>
-void run_ensemble(const Job& job, int threads, int per_model, Watch& watch, Fault* faults) {
+void run_ensemble(const Job& job, int threads, int per_model, const Runtime& runtime, Watch& watch, Fault* faults) {
   const Index M = job.models.size();
   const Staging<Real> staging(job);
   std::atomic<Index> next{0}, finished{0};
@@ -93,7 +87,7 @@ void run_ensemble(const Job& job, int threads, int per_model, Watch& watch, Faul
   const auto work = [&](int rank, int) {
     for (Index m; (m = next++) < M; ++finished) {
       try {
-        if (!watch.stopped()) faults[m] = run_model<Real>(job, m, staging[m], watch, rank == 0, per_model);
+        if (!watch.stopped()) faults[m] = run_model<Real>(job, m, staging[m], runtime, watch, rank == 0, per_model);
       } catch (const std::bad_alloc&) {
         out_of_memory = true;
       }
@@ -111,10 +105,10 @@ void run(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults) {
   const double step = work_per_step<Real>(job), call = step * (job.batch.T + 2);
   const int per_model =
       threads_for(std::min(step / kLeastPerStep, call / kLeastPerCall), ceil_div(job.design.H, kLanes<Real>), runtime);
-  if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], watch, true, per_model));
+  if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], runtime, watch, true, per_model));
   const int across = threads_for(M * call / kLeastPerCall, M, runtime);
-  across >= per_model ? run_ensemble<Real>(job, across, 1, watch, faults)
-                      : run_ensemble<Real>(job, 1, per_model, watch, faults);
+  across >= per_model ? run_ensemble<Real>(job, across, 1, runtime, watch, faults)
+                      : run_ensemble<Real>(job, 1, per_model, runtime, watch, faults);
 }
 
 }  // namespace

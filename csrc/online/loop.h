@@ -1,308 +1,105 @@
-// The time loop of one model, as one of its threads runs it. Compare reference/online.py.
+// The time loop of one model. Compare reference/online.py.
 //
-// A worker owns a range of hidden units in every layer: their weights, statistics and state. It works on copies, and
-// writes the model only once the whole call has succeeded.
-//
-// Workers meet once per layer and step. By then each has published its part of h and, in the top layer, its term of
-// the outputs; both have two slots, since a fast worker may be one step ahead. Each then works out the loss for
-// itself. A gradient that is passed down, to a lower layer or to the inputs, costs one more meeting.
+// Workers meet once per layer and step. A gradient that is passed down, to a lower layer or to the inputs, costs one
+// more meeting. Each worker normally has a thread of its own. While other work crowds the cores, one thread runs them
+// all in turn, which gives the same bits.
 #pragma once
 
-#include "online/layer.h"
-#include "online/losses.h"
-#include "online/readout.h"
+#include "online/worker.h"
 
 namespace cola::COLA_ISA {
 
+// The workers that one thread runs.
 template <class Real>
-class Worker;
-
-// What the workers of one model share.
-template <class Real>
-struct Crew {
-  const Design& design;
-  const Model &model, &target;  // read from, and written to
-  const Batch& batch;
-  const Results& results;
-  Watch& watch;
-  bool watches;  // worker 0 is the thread that may look for Ctrl-C
-  int size;
-  Barrier& barrier;
+struct Shift {
   Worker<Real>* workers;
+  Share own;
+  Barrier& barrier;
+  int rank;
+
+  template <class Stage>
+  COLA_INLINE void each(Stage stage) const {
+    for (Index p = own.first; p < own.end(); ++p) stage(workers[p]);
+  }
 };
 
+constexpr Index kFinished = -1;
+
+// Runs from step t. Returns the step to go on from after a pause, or else kFinished, having set `fault`. `wish` is
+// asked once a step, with the live rows.
+template <class Real, class Wish>
+Index run_steps(const Crew<Real>& crew, const Shift<Real>& shift, Index t, Wish wish, Fault& fault) {
+  using W = Worker<Real>;
+  const W& lead = shift.workers[shift.own.first];
+  const Index top = crew.design.L - 1;
+  if (t == 0) {
+    shift.each([](W& w) { w.start(); });
+    shift.barrier.sync(shift.rank);
+  }
+  for (Next next = Next::go_on;; ++t) {
+    if (next == Next::pause) return t;
+    shift.each([&](W& w) { w.read_step(t); });
+    if (!lead.live()) break;
+
+    for (Index l = 0; l <= top; ++l) {
+      shift.each([&](W& w) { w.forward(l); });
+      if (l == top) shift.each([&, wished = wish(lead.live())](W& w) { w.publish(wished); });
+      shift.barrier.arrive(shift.rank);
+      shift.each([&](W& w) { w.measure(l); });
+      shift.barrier.wait(shift.rank);
+    }
+    shift.each([&](W& w) { next = w.read_out(); });
+    if (next == Next::stop) break;
+
+    if (lead.scored()) {
+      shift.each([](W& w) { w.compare(); });
+      for (Index l = top; l >= 0; --l) {
+        shift.each([&](W& w) { w.teach(l); });
+        if (lead.passes_down(l)) shift.barrier.sync(shift.rank);
+      }
+    }
+    if (crew.results.input_grad) shift.each([](W& w) { w.write_input_grad(); });
+    if (lead.scored()) shift.each([](W& w) { w.update(); });
+  }
+  shift.each([](W& w) { w.inspect(); });
+  shift.barrier.sync(shift.rank);
+  shift.each([&](W& w) { fault = w.finish(); });
+  return kFinished;
+}
+
+// Runs the loop in stretches, and decides before each how many threads to use. With `watches`, the calling thread is
+// the one that may look for Ctrl-C.
 template <class Real>
-class alignas(64) Worker {
-  static constexpr int lanes = kLanes<Real>;
-
- public:
-  Worker(Workspace& space, const Crew<Real>& crew, int rank)
-      : crew_(crew),
-        design_(crew.design),
-        settings_(crew.model.settings),
-        results_(crew.results),
-        rank_(rank),
-        feed_(space, design_, crew.batch),
-        readout_(space, design_, crew.batch, units_of(rank), settings_.readout_decay),
-        layers_(space.take<Layer<Real>>(design_.L)),
-        pre_power_(space.take<double>(design_.L)),
-        norms_(space.take<double>(kNormPre + design_.L)),
-        scratch_(space.take<Real>(2 * crew.batch.B)),
-        notes_(space.take<Note>(2)),
-        peers_(space.take<Peer>(crew.size)),
-        shares_(space.take<Shared>(crew.size * design_.L)) {
-    for (Index l = 0; l < design_.L; ++l) {
-      new (layers_ + l) Layer<Real>(space, design_, crew.batch, l, units_of(rank), l > 0 || bool(results_.input_grad));
-    }
-  }
-
-  // Once all workers exist. Copies where the others publish, so that the loop never reads their busy cache lines.
-  void introduce() {
-    for (int p = 0; p < crew_.size; ++p) {
-      const Worker& other = crew_.workers[p];
-      peers_[p] = {{other.readout_.term(0), other.readout_.term(1)}, other.notes_};
-      for (Index l = 0; l < design_.L; ++l) {
-        const Layer<Real>& layer = other.layers_[l];
-        shares_[l * crew_.size + p] = {layer.units, {layer.h(0), layer.h(1)}, layer.down};
-      }
-    }
-  }
-
-  Fault run() {
-    start();
-    for (Index t = 0;; ++t) {
-      feed_.advance(t, [&](Index b) { retire(b); });
-      if (!feed_.live) break;
-      feed_.read_step();
-      for (Index l = 0; l < design_.L; ++l) forward(l);
-      if (!read_out()) break;
-      if (feed_.scored_count) {
-        const Score score = compare();
-        for (Index l = design_.L - 1; l >= 0; --l) teach(l);
-        update(score.error_power);
-      } else if (results_.input_grad) {
-        for_own_rows([&](Index b) { std::fill_n(row_of(results_.input_grad, b), design_.D, Real(0)); });
-      }
-    }
-    return finish();
-  }
-
- private:
-  struct alignas(64) Note {
-    double post_power;
-    bool stop;
-  };
-  struct Peer {
-    Matrix<Real> term[2];
-    const Note* notes;
-  };
-  struct Shared {
-    Units units;
-    Matrix<Real> h[2], down;
-  };
-
-  Units units_of(int rank) const {
-    const Share share(ceil_div(design_.H, lanes), rank, crew_.size);
-    return {share.first * lanes, std::min(share.end() * lanes, design_.H) - share.first * lanes};
-  }
-
-  void meet() {
-    if (crew_.size > 1) crew_.barrier.sync(rank_);
-  }
-
-  // The live rows whose results this worker writes.
-  Share own_rows() const { return Share(feed_.live, rank_, crew_.size); }
-
-  template <class Each>
-  void for_own_rows(Each each) const {
-    const Share rows = own_rows();
-    for (Index b = rows.first; b < rows.end(); ++b) each(b);
-  }
-
-  Real* row_of(const Array& result, Index b) const { return result.at<Real>(feed_.t, feed_.order[b]); }
-
-  void start() {
-    feed_.start();
-    for (Index l = 0; l < design_.L; ++l) layers_[l].load_from(crew_.model, feed_);
-    readout_.load_from(crew_.model, feed_);
-    std::copy_n(static_cast<const Real*>(crew_.model.norms), kNormPre + design_.L, norms_);
-    meet();
-  }
-
-  // Row b has had its last step: writes its state, and zeros for its padding.
-  void retire(Index b) {
-    const Index row = feed_.order[b];
-    for (Index l = 0; l < design_.L; ++l) {
-      const Matrix<Real> state{results_.state.template at<Real>(l, 0, row), crew_.batch.B * design_.H};
-      layers_[l].store_state(feed_, b, state);
-      if (l == design_.L - 1) readout_.store_state(b, state);
-    }
-    if (b % crew_.size != rank_ || feed_.t == crew_.batch.T) return;
-    const auto clear = [&](const Array& result) {
-      for (Index t = feed_.t; result && t < crew_.batch.T; ++t)
-        std::fill_n(result.at<Real>(t, row), result.shape[2], Real(0));
-    };
-    clear(results_.outputs), clear(results_.input_grad);
-    for (Index l = 0; l < design_.L; ++l) clear(results_.hidden[l]), clear(results_.potentials[l]);
-  }
-
-  // Joins all workers' parts of layer l's output at step t.
-  void collect(Index l, Index t, Matrix<Real> to) const {
-    for (int p = 0; p < crew_.size; ++p) {
-      const Shared& shared = shares_[l * crew_.size + p];
-      const Matrix<Real> h = shared.h[t & 1], part = to.from(0, shared.units.first);
-      const Index count = round_up(shared.units.count, lanes);
-      for (Index b = 0; b < feed_.live; ++b) copy_in(h[b], count, part[b]);
-    }
-  }
-
-  void forward(Index l) {
-    Layer<Real>& layer = layers_[l];
-    const Index H = design_.H, live = feed_.live, columns = layer.synapses.z_columns();
-    const Matrix<Real> z = layer.synapses.next_z(live);
-    collect(l, feed_.t - 1, z);
-    for (Index b = 0; crew_.batch.resets && b < live; ++b) {
-      if (feed_.fresh[b]) fill_padded(z[b], H, Real(0));
-    }
-    const bool token = columns == H;
-    if (!token) {
-      l ? collect(l - 1, feed_.t, z.from(0, H)) : feed_.read_inputs(z.from(0, H));
-      for (Index b = 0; b < live; ++b) store(z[b] + columns - 1, Vec<Real>{1});
-    }
-    if (crew_.size > 1) readout_.reclaim_term(feed_.t, live);
-    layer.forward(feed_, z, scale_);
-    if (results_.hidden) layer.record(feed_, results_);
-
-    if (l == design_.L - 1) {
-      readout_.forward(feed_, layer.h(feed_.t));
-      if (rank_ == 0 && crew_.watches) crew_.watch.poll(1e3 + 4.0 * live * H * (columns * design_.L + design_.K));
-      const bool measured = design_.normalized && feed_.scored_count;
-      notes_[feed_.t & 1] = {measured ? readout_.power(feed_) : 0, feed_.bad() || crew_.watch.stopped()};
-    }
-    if (crew_.size > 1) crew_.barrier.arrive(rank_);
-    if (design_.normalized && feed_.scored_count) {
-      pre_power_[l] = scored_power(feed_, z, columns) + (token ? 2 * feed_.scored_count : 0);
-    }
-    if (crew_.size > 1) crew_.barrier.wait(rank_);
-  }
-
-  // Sums the workers' terms into the outputs. False if a worker wants to stop.
-  bool read_out() {
-    const Share rows = feed_.scored_count ? Share(feed_.live, 0, 1) : own_rows();
-    bool stop = false;
-    post_power_ = feed_.scored_count;
-    for (int p = 0; p < crew_.size; ++p) {
-      readout_.add_term(peers_[p].term[feed_.t & 1], rows.first, rows.end(), scale_, p == 0);
-      const Note& note = peers_[p].notes[feed_.t & 1];
-      post_power_ += note.post_power, stop |= note.stop;
-    }
-    if (results_.outputs)
-      for_own_rows([&](Index b) { copy_out(readout_.e[b], design_.K, row_of(results_.outputs, b)); });
-    return !stop;
-  }
-
-  Score compare() {
-    const Score score = design_.classes ? cross_entropy(feed_, readout_.e, design_.K, own_rows(), scratch_)
-                                        : squared_error(feed_, readout_.e, design_.K, own_rows());
-    loss_ += score.loss;
-    return score;
-  }
-
-  // All workers' terms of the gradient of layer l's input, for one vector of one row.
-  Vec<Real> passed_down(Index l, Index b, Index column) const {
-    Vec<Real> sum{};
-    for (int p = 0; p < crew_.size; ++p) sum += load(shares_[l * crew_.size + p].down[b] + column);
-    return Real(scale_) * sum;
-  }
-
-  void teach(Index l) {
-    Layer<Real>& layer = layers_[l];
-    const Matrix<Real> g = layer.g();
-    if (l == design_.L - 1) {
-      readout_.pass_down(feed_.live, scale_, g);
-    } else {
-      for (Index b = 0; b < feed_.live; ++b) {
-        for (Index i = 0; i < layer.units.count; i += lanes)
-          store(g[b] + i, passed_down(l + 1, b, layer.units.first + i));
-      }
-    }
-    layer.teach(feed_, settings_);
-    if (!layer.down.data) return;
-    layer.pass_down(feed_.live);
-    meet();
-    if (l > 0) return;
-    for_own_rows([&](Index b) {
-      write_out(row_of(results_.input_grad, b), design_.D, [&](Index i) { return passed_down(0, b, i); });
+Fault run_loop(const Crew<Real>& crew, const Runtime& runtime, Watch& watch, bool watches) {
+  constexpr auto kStretch = std::chrono::milliseconds(20);
+  const Design& d = crew.design;
+  const double per_row = 4.0 * d.H * (2 * d.L * d.H + (d.tokens ? 0 : d.D) + d.K);
+  Fault fault = kOk;
+  int most = crew.size;
+  for (Index t = 0; t != kFinished;) {
+    const int threads = most > 1 && !runtime.always_split && Crowding::now() ? 1 : most;
+    const Clock::time_point end = crew.size > 1 ? Clock::now() + kStretch : Clock::time_point();
+    Barrier barrier(threads);
+    run_team(threads, [&, first = t](int rank, int granted) {
+      if (rank == 0 && granted < threads) most = granted;
+      if (granted < threads) return;
+      double unclocked = 0;
+      const auto wish = [&](Index rows) {
+        if (rank > 0) return Next::go_on;
+        const double operations = 1e3 + rows * per_row;
+        if (watches) watch.poll(operations);
+        if (watch.stopped()) return Next::stop;
+        if (crew.size == 1 || (unclocked += operations) < 2e6) return Next::go_on;
+        unclocked = 0;
+        return Clock::now() > end ? Next::pause : Next::go_on;
+      };
+      Fault verdict = kOk;
+      const Index reached =
+          run_steps(crew, {crew.workers, Share(crew.size, rank, threads), barrier, rank}, first, wish, verdict);
+      if (rank == 0) t = reached, fault = verdict;
     });
   }
-
-  void update(double error_power) {
-    const StepSize steps(design_, norms_, settings_.lr * feed_.lr_factor, feed_.scored_count, error_power);
-    scale_ *= 1 - settings_.weight_decay * steps.rate();
-    if (!(scale_ > 0.5)) {
-      for (Index l = 0; l < design_.L; ++l) layers_[l].synapses.rescale(scale_);
-      readout_.rescale(scale_);
-      scale_ = 1;
-    }
-    readout_.update(feed_.live, settings_.readout_lr_ratio * steps.readout(post_power_), scale_);
-    for (Index l = 0; l < design_.L; ++l) layers_[l].update(feed_, steps.units<Real>(l, pre_power_[l], -1 / scale_));
-  }
-
-  bool diverged() {
-    Peak<Real> scaled, unscaled, stats;
-    for (Index l = 0; l < design_.L; ++l) layers_[l].finish(scaled, stats);
-    readout_.finish(scaled, unscaled);
-    for (Index i = 0; i < kNormPre + design_.L; ++i) stats.see(splat(Real(norms_[i])));
-    stats.see(splat(Real(loss_ / weight())));
-    return !scaled.within(kLimit / scale_) || !unscaled.within(kLimit) ||
-           !stats.within(std::numeric_limits<Real>::max());
-  }
-
-  double weight() const { return feed_.total_weight > 0 ? feed_.total_weight : 1; }
-
-  // All workers reach the same verdict.
-  Fault finish() {
-    const bool learning = bool(crew_.batch.targets), complete = !feed_.live;
-    fault_ = feed_.bad() ? kBadInput : learning && complete && diverged() ? kDiverged : kOk;
-    meet();
-    Fault fault = kOk;
-    double loss = 0;
-    for (int p = 0; p < crew_.size; ++p) {
-      if (fault != kBadInput && crew_.workers[p].fault_ != kOk) fault = crew_.workers[p].fault_;
-      loss += crew_.workers[p].loss_;
-    }
-    if (fault != kOk || !learning || !complete) return fault;
-
-    for (Index l = 0; l < design_.L; ++l) layers_[l].store_to(crew_.target, scale_ - 1);
-    readout_.store_to(crew_.target, scale_ - 1);
-    if (results_.input_grad) {
-      const Share part(crew_.batch.T * crew_.batch.B * design_.D, rank_, crew_.size);
-      Real* grad = results_.input_grad.template at<Real>();
-      const Real per_weight = 1 / weight();
-      for (Index i = part.first; i < part.end(); ++i) grad[i] *= per_weight;
-    }
-    if (rank_ == 0) {
-      std::copy_n(norms_, kNormPre + design_.L, static_cast<Real*>(crew_.target.norms));
-      *results_.loss.template at<Real>() = loss / weight();
-    }
-    return kOk;
-  }
-
-  const Crew<Real> crew_;
-  const Design& design_;
-  const Settings settings_;
-  const Results& results_;
-  const int rank_;
-  Feed<Real> feed_;
-  Readout<Real> readout_;
-  Layer<Real>* layers_;
-  double *pre_power_, *norms_;
-  Real* scratch_;
-  Note* notes_;
-  Peer* peers_;
-  Shared* shares_;  // [L, workers]
-  double scale_ = 1, post_power_ = 0, loss_ = 0;
-  Fault fault_ = kOk;
-};
+  return fault;
+}
 
 }  // namespace cola::COLA_ISA
