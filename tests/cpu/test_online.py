@@ -219,6 +219,6 @@ assert torch.equal(grads[0].grad, grads[1].grad)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux" or cpu.threads() < 2, reason="confines two threads to one core on Linux")
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores on Linux")
 def test_one_thread_takes_over_on_a_crowded_core_and_gives_the_same_bits():
     assert subprocess.run([sys.executable, "-c", CROWDED]).returncode == 0
