@@ -22,7 +22,7 @@ import torch, cola_kernels as ck
 
 torch.set_num_threads(2)
 score = json.load(open("report.json"))["score"]
-assert score < 0.01, score
+assert score < 0.01, score  # guessing the mean gives 0.17
 assert ck.cpu.threads() == min(int(sys.argv[2]), len(os.sched_getaffinity(0)))
 assert all((importlib.resources.files(name) / "py.typed").is_file() for name in ("cola_kernels", "cola_learn"))
 x, y = torch.randn(20, 8, 2), torch.randn(20, 8, 1)
