@@ -159,7 +159,7 @@ def _search_archive(
 def _members(name: str, stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
     if name.lower().endswith(".zip"):
         with zipfile.ZipFile(stream) as zipped:
-            yield from ((info.filename, zipped.open(info)) for info in zipped.infolist() if not info.is_dir())
+            yield from ((member, zipped.open(member)) for member in zipped.namelist() if not member.endswith("/"))
     else:
         with tarfile.open(fileobj=stream) as tar:
             yield from ((info.name, file) for info in tar if info.isfile() and (file := tar.extractfile(info)))
