@@ -51,6 +51,14 @@ COLA_INLINE void copy_out(const Real* from, Index count, Real* to) {
   write_out(to, count, [&](Index i) COLA_LAMBDA { return load(from + i); });
 }
 
+// to = (1 + decay) from, between callers' rows that may be the same. `decay` keeps digits that 1 + decay would lose.
+template <class Real>
+COLA_INLINE void copy_out_decayed(const Real* from, Index count, Real decay, Real* to) {
+  for_vectors(from, count, [&](Index i, Vec<Real> x) COLA_LAMBDA {
+    i + kLanes<Real> <= count ? store(to + i, x + decay * x) : store_first(to + i, x + decay * x, count - i);
+  });
+}
+
 // The largest magnitude seen. It compares bits as integers, where NaN is the largest of all.
 template <class Real>
 class Peak {

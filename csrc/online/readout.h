@@ -97,9 +97,7 @@ class Readout {
   void store_to(const Model& model, Real decay) const {
     const Matrix<Real> target = weights_of(model);
     for (Index k = 0; k < K_; ++k) {
-      const Real* row = w_[k];
-      write_out(target[k] + units_.first, units_.count,
-                [&](Index i) COLA_LAMBDA { return load(row + i) + decay * load(row + i); });
+      copy_out_decayed(w_[k], units_.count, decay, target[k] + units_.first);
       if (units_.first + units_.count == design_.H) target[k][design_.H] = bias_[k];
     }
   }

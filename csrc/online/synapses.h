@@ -10,14 +10,9 @@
 #include "common/product.h"
 #include "common/rows.h"
 #include "online/events.h"
-#include "online/feed.h"
+#include "online/tokens.h"
 
 namespace cola::COLA_ISA {
-
-// The hidden units that one thread owns. They begin on a vector's boundary.
-struct Units {
-  Index first, count;
-};
 
 template <class Real>
 class Synapses {
@@ -26,14 +21,14 @@ class Synapses {
   Synapses(Workspace& space, const Design& design, const Batch& batch, Index layer, Units units, bool passes_down)
       : units_(units),
         H_(design.H),
-        rows_(design.weight_rows(layer)),
-        tokens_(design.tokens && layer == 0),
+        looks_up_(design.tokens && layer == 0),
         spiking_(design.spiking()),
-        dense_(tokens_ ? H_ : rows_) {
-    const Index vectors = ceil_div(units.count, lanes), bytes = dense_ * units.count * sizeof(Real);
+        rows_(looks_up_ ? H_ : design.weight_rows(layer)) {
+    if (looks_up_) tokens_ = Tokens<Real>(space, design, batch, units);
+    const Index vectors = ceil_div(units.count, lanes), bytes = rows_ * units.count * sizeof(Real);
     // Copying pays through the products that follow; short inference reads the weights where they are.
     const bool brief = !batch.targets && batch.T * batch.B < 16;
-    copied_rows_ = batch.targets ? rows_ : dense_;
+
     if (!spiking_ && !passes_down && bytes > kHoldFromBytes) most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
     panel_count_ = ceil_div(vectors, kTileVectors);
     panels_ = space.take<Panel>(panel_count_);
@@ -41,23 +36,22 @@ class Synapses {
       const Share share(vectors, p, panel_count_);
       const Index first = share.first * lanes, stride = share.size * lanes;
       const Index width = std::min(stride, units.count - first);
-      panels_[p] = {
-          {brief && width == stride ? nullptr : space.take<Real>(copied_rows_ * stride), stride}, {}, first, width};
+      panels_[p] = {{brief && width == stride ? nullptr : space.take<Real>(rows_ * stride), stride}, first, width};
     }
     const Index capacity = std::max(batch.B, most_held_);
-    for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, dense_ + lanes);
+    for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, rows_ + lanes);
     if (batch.targets) held_d_ = space.matrix<Real>(capacity, units.count);
     if (most_held_) overlap_ = space.matrix<Real>(kMostHeld, kMostHeld);
-    if (spiking_) events_ = Events<Real>(space, batch.B, dense_);
+    if (spiking_) events_ = Events<Real>(space, batch.B, rows_);
   }
 
   void load_from(Real* weights) {
     for_panels([&](Panel& panel) {
       const Matrix<Real> source{weights + units_.first + panel.first, H_};
-      for (Index j = 0; panel.w.data && j < copied_rows_; ++j) copy_in(source[j], panel.width, panel.w[j]);
+      for (Index j = 0; panel.w.data && j < rows_; ++j) copy_in(source[j], panel.width, panel.w[j]);
       if (!panel.w.data) panel.w = source;
-      panel.table = (copied_rows_ == rows_ ? panel.w : source).from(H_);
     });
+    if (looks_up_) tokens_.load_from(weights + H_ * H_);
   }
 
   // Where the caller puts z for the next product, padded with zeros.
@@ -66,28 +60,25 @@ class Synapses {
     return z_ = due_ ? spare_z_ : held_z_.from(held_);
   }
 
-  Index z_columns() const { return dense_; }
+  Index z_columns() const { return rows_; }
 
   // x = z W, a panel at a time. Calls done(first unit, width) after each, while it is in the cache.
   template <class Done>
   void forward(const Feed<Real>& feed, Matrix<Real> x, Real scale, Done done) {
     const Index live = feed.live;
-    sparse_ = spiking_ && events_.find(z_, live, dense_);
-    if (held_ && !due_) dot_products(z_, held_z_, overlap_, live, held_, dense_, Mode::assign);
+    sparse_ = spiking_ && events_.find(z_, live, rows_);
+    if (held_ && !due_) dot_products(z_, held_z_, overlap_, live, held_, rows_, Mode::assign);
     for_panels([&](const Panel& panel) {
       const Matrix<Real> out = x.from(0, panel.first);
       if (due_) apply_held(panel);
       if (sparse_) {
         events_.gather(panel.w, out, panel.width, scale);
       } else {
-        product(plain(z_), panel.w, out, live, panel.width, dense_, Mode::assign, scale);
+        product(plain(z_), panel.w, out, live, panel.width, rows_, Mode::assign, scale);
       }
       if (held_ && !due_)
         product(plain(overlap_), held_d_.from(0, panel.first), out, live, panel.width, held_, Mode::add, scale);
-      for (Index b = 0; tokens_ && b < live; ++b) {
-        add_row(out[b], panel.table[feed.token[b]], panel.width, scale);
-        add_row(out[b], panel.table[rows_ - H_ - 1], panel.width, scale);
-      }
+      if (looks_up_) tokens_.forward(feed, out, panel.first, panel.width, scale);
       done(panel.first, panel.width);
     });
     if (due_) std::swap(held_z_, spare_z_), held_ = 0;
@@ -97,7 +88,7 @@ class Synapses {
   void pass_down(Matrix<Real> d, Index live, Matrix<Real> g) {
     for_panels([&](const Panel& panel) {
       const Mode mode = panel.first ? Mode::add : Mode::assign;
-      dot_products(d.from(0, panel.first), panel.table, g, live, rows_ - H_ - 1, panel.width, mode);
+      dot_products(d.from(0, panel.first), panel.w.from(H_), g, live, rows_ - H_ - 1, panel.width, mode);
     });
   }
 
@@ -105,41 +96,36 @@ class Synapses {
   Matrix<Real> next_change() const { return held_d_.from(held_); }
 
   void update(const Feed<Real>& feed) {
+    if (looks_up_) tokens_.update(feed, next_change());
+    if (!sparse_) return void(held_ += feed.live);
     for_panels([&](const Panel& panel) {
-      const Matrix<Real> d = next_change().from(0, panel.first);
-      for (Index b = 0; tokens_ && b < feed.live; ++b) add_row(panel.table[feed.token[b]], d[b], panel.width, 1);
-      for (Index i = 0; tokens_ && i < panel.width; i += lanes) {
-        Vec<Real> sum{};
-        for (Index b = 0; b < feed.live; ++b) sum += load(d[b] + i);
-        store(panel.w[rows_ - 1] + i, load(panel.w[rows_ - 1] + i) + sum);
-      }
-      if (sparse_) events_.scatter(panel.w, d, panel.width), clear_diagonal(panel);
+      events_.scatter(panel.w, next_change().from(0, panel.first), panel.width);
+      clear_diagonal(panel);
     });
-    if (!sparse_) held_ += feed.live;
   }
 
   void rescale(Real factor) {
+    tokens_.rescale(factor);
     for_panels([&](const Panel& panel) { scale_padded(panel.w.data, rows_ * panel.w.stride, factor); });
     for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], units_.count, factor);
   }
 
   // Applies what is held, and shows `peak` the stored weights.
   void finish(Peak<Real>& peak) {
+    tokens_.finish(peak);
     for_panels([&](const Panel& panel) {
       apply_held(panel);
       peak.see(panel.w.data, rows_ * panel.w.stride);
     });
   }
 
-  // `decay` is the scale less 1, which keeps its digits where the scale itself would round to 1.
+  // `decay` is the scale less 1.
   void store_to(Real* weights, Real decay) {
     for_panels([&](const Panel& panel) {
-      for (Index j = 0; j < rows_; ++j) {
-        const Real* row = panel.w[j];
-        write_out(weights + j * H_ + units_.first + panel.first, panel.width,
-                  [&](Index i) COLA_LAMBDA { return load(row + i) + decay * load(row + i); });
-      }
+      const Matrix<Real> target{weights + units_.first + panel.first, H_};
+      for (Index j = 0; j < rows_; ++j) copy_out_decayed(panel.w[j], panel.width, decay, target[j]);
     });
+    if (looks_up_) tokens_.store_to(weights + H_ * H_, decay);
   }
 
  private:
@@ -148,8 +134,7 @@ class Synapses {
   static constexpr Index kHoldFromBytes = 8 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
 
   struct Panel {
-    Matrix<Real> w;      // [rows_, width]
-    Matrix<Real> table;  // its rows from the inputs' on; inference never copies the tokens' rows
+    Matrix<Real> w;  // [rows_, width]
     Index first, width;
   };
 
@@ -158,13 +143,9 @@ class Synapses {
     for (Index p = 0; p < panel_count_; ++p) each(panels_[p]);
   }
 
-  COLA_INLINE static void add_row(Real* to, const Real* from, Index width, Real scale) {
-    for_vectors(from, width, [&](Index i, Vec<Real> x) COLA_LAMBDA { store(to + i, load(to + i) + scale * x); });
-  }
-
   void apply_held(const Panel& panel) {
     if (!held_) return;
-    product(transposed(held_z_), held_d_.from(0, panel.first), panel.w, dense_, panel.width, held_, Mode::add);
+    product(transposed(held_z_), held_d_.from(0, panel.first), panel.w, rows_, panel.width, held_, Mode::add);
     if (spiking_) clear_diagonal(panel);
   }
 
@@ -174,11 +155,12 @@ class Synapses {
   }
 
   Units units_;
-  Index H_, rows_;
-  bool tokens_, spiking_;
-  Index dense_;  // the rows that z covers; a token's row and the bias that goes with it are looked up
+  Index H_;
+  bool looks_up_, spiking_;
+  Index rows_;  // those that z covers; the others are in tokens_
+  Tokens<Real> tokens_;
   Panel* panels_;
-  Index panel_count_, copied_rows_;
+  Index panel_count_;
   Matrix<Real> z_, held_z_, spare_z_, held_d_, overlap_;
   Index held_ = 0, most_held_ = 0;
   Events<Real> events_;

@@ -43,6 +43,7 @@ def _each_way(instruction_set, request):
         pytest.param((5, 50, 70), (8, 9), {"loss": "mse"}, MASKS, id="masks"),
         pytest.param((9, 200, 3), (40, 1), {}, {"gaps": True}, id="held-back"),
         pytest.param((9, 150, 3), (25, 9), DOUBLE | {"tokens": True, "weight_decay": 4.0}, MASKS, id="held-back-decay"),
+        pytest.param((300, 50, 3), (12, 4), DOUBLE | {"tokens": True, "weight_decay": 4.0}, MASKS, id="unused-tokens"),
         pytest.param((7, 35, 4), (8, 5), DOUBLE | {"num_layers": 3, "update": "sgd"}, MASKS, id="stack"),
         pytest.param((40, 70, 4), (20, 5), DOUBLE | {"cell": "rlif"}, MASKS, id="sparse"),
         pytest.param((3, 37, 4), (20, 2), DOUBLE | {"cell": "radlif", "num_layers": 2}, {}, id="spiking-stack"),
@@ -86,7 +87,7 @@ def test_a_fault_that_one_thread_sees_stops_them_all():
 
 @pytest.mark.parametrize(("members", "threads"), [(5, 2), (2, 3)])
 def test_an_ensemble_is_shared_out_by_models_or_by_units(members, threads):
-    ensemble = ck.Ensemble(ck.OnlineRNN(4, 50, 3) for _ in range(members))
+    ensemble = ck.Ensemble(ck.OnlineRNN(40, 50, 3, tokens=True) for _ in range(members))
     data, alone = make_data(ensemble[0], 9, 3), copy.deepcopy(list(ensemble))
     with cpu.forced(threads=threads):
         ensemble.learn(**data)
