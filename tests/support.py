@@ -1,6 +1,7 @@
 """What the test files share."""
 
 import copy
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -61,6 +62,13 @@ def snapshot(module):
 
 def assert_unchanged(module, before):
     torch.testing.assert_close(snapshot(module), before, rtol=0, atol=0)
+
+
+def refused(net, error, message, data):
+    before = snapshot(net)
+    with pytest.raises(error, match=re.escape(message)):
+        net.learn(**data)
+    assert_unchanged(net, before)
 
 
 def oracle_of(net):

@@ -24,6 +24,18 @@ py::object new_tensor(Array& array, bool swap_first_axes = false);
 Runtime runtime(int threads);
 
 void bind_forecast(py::module_& module);
+// Calls kernel(isa, runtime, watch) without the GIL, and raises if Ctrl-C stopped it.
+template <class Kernel>
+void run_watched(int threads, Kernel kernel) {
+  const Runtime allowed = runtime(threads);
+  Watch watch(allowed);
+  {
+    const py::gil_scoped_release unlocked;
+    with_isa([&](auto isa) { kernel(isa, allowed, watch); });
+  }
+  if (watch.stopped()) throw py::error_already_set();
+}
+
 void bind_runtime(py::module_& module);
 void bind_online(py::module_& module);
 void bind_rnn(py::module_& module);

@@ -82,13 +82,8 @@ Job read_models(py::handle design, const py::list& models, std::vector<void*>& w
 }
 
 void launch(const Job& job, int threads, Fault* faults) {
-  const Runtime allowed = runtime(threads);
-  Watch watch(allowed);
-  {
-    const py::gil_scoped_release unlocked;
-    with_isa([&](auto isa) { run_online<isa()>(job, allowed, watch, faults); });
-  }
-  if (watch.stopped()) throw py::error_already_set();
+  run_watched(threads,
+              [&](auto isa, const Runtime& allowed, Watch& watch) { run_online<isa()>(job, allowed, watch, faults); });
 }
 
 py::list run(py::handle design, const py::list& models, py::handle batch, py::handle results, int threads) {

@@ -48,17 +48,6 @@ rnn::Layer read_layer(const Fields& f, py::handle outputs) {
   return layer;
 }
 
-template <class Kernel>
-void run_watched(int threads, Kernel kernel) {
-  const Runtime allowed = runtime(threads);
-  Watch watch(allowed);
-  {
-    const py::gil_scoped_release unlocked;
-    with_isa([&](auto isa) { kernel(isa, allowed, watch); });
-  }
-  if (watch.stopped()) throw py::error_already_set();
-}
-
 void forward(py::handle given, py::handle outputs, py::handle last, int threads) {
   const rnn::Layer layer = read_layer(Fields(given, 6), outputs);
   const Array h_n = needed(last, "h_n", layer.type, {layer.directions, layer.B, layer.H});

@@ -7,14 +7,7 @@ import pytest
 import torch
 
 import cola_kernels as ck
-from tests.support import assert_unchanged, make_data, snapshot
-
-
-def refused(net, error, message, data):
-    before = snapshot(net)
-    with pytest.raises(error, match=re.escape(message)):
-        net.learn(**data)
-    assert_unchanged(net, before)
+from tests.support import make_data, refused
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import cola_kernels as ck
 from cola_kernels.nn import time_loop
 from tests.nn import stepwise_oracle
-from tests.support import TOLERANCE, assert_close, assert_unchanged, make_data, snapshot
+from tests.support import TOLERANCE, assert_close, assert_unchanged, make_data, refused, snapshot
 
 IMAGE = (9, 6)
 every_kind = pytest.mark.parametrize("kind", ["egru", "frames", "stills"])
@@ -150,13 +149,6 @@ def test_a_sequence_may_be_cut_anywhere_and_the_net_saved_copied_or_converted_in
     torch.testing.assert_close(snapshot(net), snapshot(whole))
     assert net.config() == whole.config()
     assert net.half().learn(x, y).outputs.dtype == net.weight.dtype == torch.float32
-
-
-def refused(net, error, message, data):
-    before = snapshot(net)
-    with pytest.raises(error, match=re.escape(message)):
-        net.learn(**data)
-    assert_unchanged(net, before)
 
 
 @pytest.mark.parametrize(
