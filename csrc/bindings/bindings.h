@@ -23,7 +23,6 @@ py::object new_tensor(Array& array, bool swap_first_axes = false);
 // `threads` is torch.get_num_threads(). After a kernel was interrupted, throw py::error_already_set().
 Runtime runtime(int threads);
 
-void bind_forecast(py::module_& module);
 // Calls kernel(isa, runtime, watch) without the GIL, and raises if Ctrl-C stopped it.
 template <class Kernel>
 void run_watched(int threads, Kernel kernel) {
@@ -37,6 +36,7 @@ void run_watched(int threads, Kernel kernel) {
 }
 
 void bind_runtime(py::module_& module);
+void bind_forecast(py::module_& module);
 void bind_online(py::module_& module);
 void bind_rnn(py::module_& module);
 void bind_slp(py::module_& module);

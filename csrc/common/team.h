@@ -23,6 +23,11 @@ struct Runtime {
   int threads = 1;
   bool always_split = false;        // use all of them even where the job is too small to gain
   bool (*interrupted)() = nullptr;  // true after Ctrl-C; only the calling thread, rank 0, may ask
+
+  // The threads for a job that has enough work for `shares` of them, and cannot be cut into more than `most` parts.
+  int team_size(double shares, double most) const {
+    return int(std::clamp<double>(always_split ? most : std::min(shares, most), 1, threads));
+  }
 };
 
 // Denormals are many times slower than other numbers, and decaying averages end up there.

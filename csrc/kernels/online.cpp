@@ -16,10 +16,6 @@ double work_per_step(const Job& job) {
   return work * (job.batch.targets ? 1 : 0.5) * (d.spiking() ? 0.5 : 1);
 }
 
-int threads_for(double shares, Index most, const Runtime& runtime) {
-  return std::clamp<double>(runtime.always_split ? most : std::min<double>(shares, most), 1, runtime.threads);
-}
-
 template <class Real>
 Fault run_model(const Job& job, Index m, const Model& target, const Runtime& runtime, Watch& watch, bool watches,
                 int size) {
@@ -104,9 +100,9 @@ void run(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults) {
   const Index M = job.models.size();
   const double step = work_per_step<Real>(job), call = step * (job.batch.T + 2);
   const int per_model =
-      threads_for(std::min(step / kLeastPerStep, call / kLeastPerCall), ceil_div(job.design.H, kLanes<Real>), runtime);
+      runtime.team_size(std::min(step / kLeastPerStep, call / kLeastPerCall), ceil_div(job.design.H, kLanes<Real>));
   if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], runtime, watch, true, per_model));
-  const int across = threads_for(M * call / kLeastPerCall, M, runtime);
+  const int across = runtime.team_size(M * call / kLeastPerCall, M);
   across >= per_model ? run_ensemble<Real>(job, across, 1, runtime, watch, faults)
                       : run_ensemble<Real>(job, 1, per_model, runtime, watch, faults);
 }

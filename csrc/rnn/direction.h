@@ -76,8 +76,7 @@ void run_workers(int size, Workspace& space, Watch& watch, const Arguments&... a
 // `work` counts vector multiply-adds. A thread must get this many to be worth waking.
 inline int team_size(double work, Index most, const Runtime& runtime) {
   constexpr double kLeastPerCall = 20000;
-  return std::clamp<double>(runtime.always_split ? most : std::min<double>(work / kLeastPerCall, most), 1,
-                            runtime.threads);
+  return runtime.team_size(work / kLeastPerCall, most);
 }
 
 struct Range {

@@ -70,7 +70,7 @@ struct Team {
 
 // A thread pays for itself from about this many matrix entries.
 inline int threads_for(const Runtime& runtime, Index entries) {
-  return runtime.always_split ? runtime.threads : int(std::clamp<Index>(entries / 32768, 1, runtime.threads));
+  return runtime.team_size(entries / 32768, runtime.threads);
 }
 
 template <class Work>
