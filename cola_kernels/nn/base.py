@@ -53,6 +53,11 @@ def check_setting(name: str, value: float, max_slope: float = 1.0) -> float:
     return float(value)
 
 
+def defaults_for(update: str, normalized: Settings) -> Settings:
+    """The plain update is the paper's, which has no decay. Its best lr differs from task to task."""
+    return normalized._replace(lr=0.01, weight_decay=0.0) if update == "sgd" else normalized
+
+
 def not_a_parameter(name: str) -> ValueError:
     return ValueError(
         f"{name!r} is no longer a Parameter of the layer, so it cannot be updated in place; "

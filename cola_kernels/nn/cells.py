@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.job import Design
+from cola_kernels.nn.base import defaults_for
 from cola_kernels.reference import Settings
 
 CELLS = ("tanh", "rlif", "radlif")
@@ -13,8 +14,7 @@ CELLS = ("tanh", "rlif", "radlif")
 
 def default_settings(design: Design) -> Settings:
     settings = Settings() if design.cell == "tanh" else Settings(lr=0.08, readout_decay=0.9)
-    # The plain update is the paper's, which has no decay. Its best lr differs from task to task.
-    return settings._replace(lr=0.01, weight_decay=0.0) if design.update == "sgd" else settings
+    return defaults_for(design.update, settings)
 
 
 def default_gain(design: Design) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 from cola_kernels.job import Design
 from cola_kernels.nn import calls, pooling
 from cola_kernels.nn.arguments import Data, Form, check_rate, read_lr
-from cola_kernels.nn.base import OnlineModule, Result, check_size, not_a_parameter, one_of
+from cola_kernels.nn.base import OnlineModule, Result, check_size, defaults_for, not_a_parameter, one_of
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.time_loop import Call, Loop, within
 from cola_kernels.ops.backends import BACKENDS
@@ -46,7 +46,7 @@ class StepwiseModule(OnlineModule):
         """`sizes` holds the input, hidden and output size, under the names that the subclass gives them."""
         if unknown := settings.keys() - set(Settings._fields):
             raise TypeError(f"{type(self).__name__} got an unexpected argument {unknown.pop()!r}")
-        super().__init__(defaults._replace(lr=0.01, weight_decay=0.0) if update == "sgd" else defaults, **settings)
+        super().__init__(defaults_for(update, defaults), **settings)
         self.sizes = {name: check_size(name, size) for name, size in sizes.items()}
         D, H, K = self.sizes.values()
         one_of("loss", loss, ("cross_entropy", "mse"))
