@@ -12,7 +12,8 @@ from bench.peers import online as peers
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from cola_kernels.gpu import exchange, paths, runtime  # noqa: E402
+from cola_kernels.gpu.common import runtime  # noqa: E402
+from cola_kernels.gpu.online import exchange, paths  # noqa: E402
 
 REHEARSAL = runtime.INTERPRETED
 DEVICE = torch.device("cpu" if REHEARSAL else "cuda")

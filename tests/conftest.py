@@ -24,18 +24,19 @@ if find_spec("triton"):
     KERNELS.append(TRITON)
     if TRITON.interpreted:
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
-        from tests.gpu.interpreter import speed_up
+        from tests.gpu.interpreter import emulate_tensor_cores, speed_up
 
         speed_up()
+        emulate_tensor_cores()
 else:
     collect_ignore = ["gpu"]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         on_triton = hasattr(item, "callspec") and any(value is TRITON for value in item.callspec.params.values())
-        if on_triton or item.path.parent.name == "gpu":
+        if on_triton or item.path.is_relative_to(config.rootpath / "tests" / "gpu"):
             item.add_marker(pytest.mark.triton)
         if on_triton and TRITON.interpreted and item.get_closest_marker("long"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU: too many steps for Triton's interpreter"))
@@ -61,10 +62,9 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
-def _full_fp32_on_a_gpu(monkeypatch):
-    """The tolerances are those of fp32, which is how the interpreter computes TF32."""
-    if not TRITON.interpreted:
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def _full_fp32(monkeypatch):
+    """The usual tolerances are those of fp32. The tests of TF32 turn it back on."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(autouse=True)

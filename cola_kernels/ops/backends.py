@@ -34,7 +34,7 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
     backend = pick_backend(backend, device)
     if backend == "cpp":
         return cpu_rnn
-    return Products(import_module("cola_kernels.gpu.scans") if backend == "triton" else scan_oracle)
+    return Products(import_module("cola_kernels.gpu.scan.scans") if backend == "triton" else scan_oracle)
 
 
 def is_eager(tensor: Tensor) -> bool:

@@ -72,7 +72,7 @@ def _run_backend(design: Design, models: list[Model], batch: Batch, results: Res
     check_models(design, models)
     if picked == "triton":
         barrier = backend == "triton"  # "auto" leaves out the grid barrier until it has passed on a real GPU
-        return import_module("cola_kernels.gpu.online").run(design, models, batch, results, barrier)
+        return import_module("cola_kernels.gpu.choice").run(design, models, batch, results, barrier)
     return oracle.run(design, models, batch, results)
 
 

@@ -1,4 +1,4 @@
-"""Additions to Triton's interpreter: a faster call, a race and bounds checker, and one process per program."""
+"""Additions to Triton's interpreter: speed, a GPU's arithmetic, a checker of races and bounds, and forked programs."""
 
 import dataclasses
 import multiprocessing
@@ -7,10 +7,14 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
+import torch
+import triton.language as tl
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
+
+from cola_kernels.gpu.common import runtime
 
 builder = interpreter.interpreter_builder
 
@@ -31,6 +35,43 @@ def speed_up():
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_afresh
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def emulate_tensor_cores():
+    """Left alone, the interpreter computes TF32 as fp32, and bf16 on its raw bits. A GPU cuts TF32 operands short,
+    rounds a cast to bf16 to the nearest even, and rounds the sum of a narrow product towards 0."""
+    kind = interpreter.InterpreterBuilder
+    dot, cast, binary = kind.create_dot, kind.cast_impl, kind.binary_op
+
+    def values(handle):
+        is_bf16 = handle.dtype.scalar == tl.bfloat16
+        return (handle.data.astype(np.uint32) << 16).view(np.float32) if is_bf16 else handle.data
+
+    def create_dot(self, a, b, total, precision, *rest):
+        left, right = values(a), values(b)
+        if a.dtype.scalar == tl.float32 and precision == ir.INPUT_PRECISION.TF32:
+            left, right = ((operand.view(np.int32) & -0x2000).view(np.float32) for operand in (left, right))
+        elif a.dtype.primitive_bitwidth > 16:
+            return dot(self, a, b, total, precision, *rest)
+        exact = np.matmul(left, right, dtype=np.float64) + total.data
+        nearest = exact.astype(np.float32)
+        truncated = np.where(abs(nearest) > abs(exact), np.nextafter(nearest, np.float32(0)), nearest)
+        return interpreter.TensorHandle(truncated, tl.float32)
+
+    def cast_impl(self, source, to):
+        if to.scalar == tl.bfloat16:
+            rounded = torch.tensor(values(source), device="cpu").bfloat16()
+            return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle(values(source), tl.float32)
+        return cast(self, source, to)
+
+    def binary_op(self, left, right, operation):
+        assert left.dtype.scalar != tl.bfloat16, "only the operands of a product may be bf16"
+        return binary(self, left, right, operation)
+
+    kind.create_dot, kind.cast_impl, kind.binary_op = create_dot, cast_impl, binary_op
+    runtime.HAS_BF16 = True
 
 
 def tensors_in(arguments):

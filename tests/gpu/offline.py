@@ -17,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
 import cola_kernels as ck
-from cola_kernels.gpu import runtime, table
+from cola_kernels.gpu.common import runtime
+from cola_kernels.gpu.online import table
 from tests.rnn_support import both_passes
 from tests.support import make_data
 
@@ -39,9 +40,15 @@ def usage(kernel):
     return Usage(kernel.name, 32 * kernel.metadata.num_warps, int(registers), int(stack), kernel.metadata.shared)
 
 
+@contextmanager
 def forcing(path, **tiles):
     """Sends every call down one path, whatever the table says."""
-    return mock.patch.object(table, "choose", lambda problem, _: getattr(table, path)(problem)._replace(**tiles))
+    usual = table.TILES[path]
+    with (
+        mock.patch.object(table, "eligible", lambda problem: [path]),
+        mock.patch.dict(table.TILES, {path: lambda problem: usual(problem)._replace(**tiles)}),
+    ):
+        yield
 
 
 @contextmanager

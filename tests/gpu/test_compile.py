@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from cola_kernels.gpu import table
+from cola_kernels.gpu.online import table
 from tests.gpu import offline
 
 KIB = 1024

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import cola_kernels as ck
-from cola_kernels.gpu import runtime
+from cola_kernels.gpu.common import runtime
 from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
 from tests.support import TRITON, assert_close, assert_matches_reference, make_data, oracle_of, snapshot
 

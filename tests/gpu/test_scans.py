@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import cola_kernels as ck
-from cola_kernels.gpu import replay, scans, table
+from cola_kernels.gpu.common import replay
+from cola_kernels.gpu.scan import scans
 from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
 from tests.support import TRITON, assert_close
 
@@ -13,7 +14,7 @@ from tests.support import TRITON, assert_close
 @pytest.mark.parametrize("rule", ["cola", "bptt"])
 def test_a_packed_two_way_layer_equals_the_reference(watch, rule, small_tiles, monkeypatch):
     if small_tiles:
-        monkeypatch.setattr(table, "scan_fits", lambda *_: False)
+        monkeypatch.setattr(scans, "scan_fits", lambda *_: False)
         monkeypatch.setattr(replay, "GRAPH_STEPS", 2)
         monkeypatch.setattr(scans, "RULE_ROWS", 16)
     layer = make_rnn(TRITON, 3, 18, bidirectional=True, rule=rule)

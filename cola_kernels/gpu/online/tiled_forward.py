@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import choose, reset, step_cell
-from cola_kernels.gpu.layout import (
+from cola_kernels.gpu.common.rule import store_three
+from cola_kernels.gpu.common.tiles import contract, next_axis, span, whole_sums
+from cola_kernels.gpu.online.layout import (
     ROW_R,
     ROW_S,
     ROW_SCORED,
@@ -24,9 +26,7 @@ from cola_kernels.gpu.layout import (
     store_cell,
     weights_of,
 )
-from cola_kernels.gpu.losses import score, softmax_terms
-from cola_kernels.gpu.rule import store_three
-from cola_kernels.gpu.tiles import contract, next_axis, span, whole_sums
+from cola_kernels.gpu.online.losses import score, softmax_terms
 
 
 class Scratch(NamedTuple):

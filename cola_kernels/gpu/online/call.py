@@ -2,51 +2,49 @@
 
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 
-from cola_kernels.gpu import replay, runtime, table
-from cola_kernels.gpu.paths import ResidentPath, TiledPath
-from cola_kernels.gpu.runtime import count
-from cola_kernels.gpu.workspace import Workspace, make_shape
+from cola_kernels.gpu.common import replay, runtime
+from cola_kernels.gpu.common.runtime import count
+from cola_kernels.gpu.online import table
+from cola_kernels.gpu.online.paths import ResidentPath, TiledPath
+from cola_kernels.gpu.online.workspace import Workspace, make_shape
 from cola_kernels.job import Batch, Design, Faults, Model, Results
 
 # A long call waits for the GPU this often, so that it stops soon after Ctrl-C or a fault.
 STEPS_BETWEEN_CHECKS = 2048
 
 
-def run(design: Design, models: list[Model], batch: Batch, results: Results, barrier: bool) -> Faults:
-    """`barrier` allows the path whose programs wait for each other."""
+def problem_of(design: Design, models: list[Model], batch: Batch, results: Results) -> table.Problem:
+    """All that the choice of a path depends on."""
     like = results.state
+    return table.Problem(
+        design=design,
+        rows=batch.size(design.tokens)[1],
+        itemsize=like.element_size(),
+        precision=runtime.precision(like),
+        learn=batch.targets is not None,
+        input_grad=results.input_grad is not None,
+        trace=design.cell != "tanh" or any(model.settings.readout_decay for model in models),
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+        processors=runtime.processors(like.device),
+        hopper=runtime.is_hopper(like.device),
+    )
+
+
+def run(path: str, design: Design, models: list[Model], batch: Batch, results: Results) -> Faults:
+    """If the GPU refuses the path's kernels, the error comes before any model has changed."""
+    like, problem = results.state, problem_of(design, models, batch, results)
     with runtime.on_device(like.device), torch.inference_mode():
         batch, results = batch.per_model(design, len(models)), results.per_model()
         T, B = batch.size(design.tokens)
-        M, D, precision = len(models), design.input_size, runtime.precision(like)
-        trace = design.cell != "tanh" or any(model.settings.readout_decay for model in models)
-        problem = table.Problem(
-            design,
-            B,
-            like.element_size(),
-            precision,
-            batch.targets is not None,
-            results.input_grad is not None,
-            trace,
-            torch.are_deterministic_algorithms_enabled(),
-            runtime.processors(like.device),
-            runtime.is_hopper(like.device),
-        )
-        P = table.choose(problem, barrier)
+        M, P = len(models), table.TILES[path](problem)
+        rows = count(B, P.rows) * P.rows
         if isinstance(P, table.Resident):
-            C = make_shape(design, count(B, P.rows) * P.rows, P.width, precision, trace, batch, results)
-            try:
-                return _run_windows(ResidentPath(C, P, M, T, like), models, batch, results)
-            except (OutOfResources, RuntimeError) as error:
-                # This GPU, or this process's share of it, is too small. Nothing of the caller's has been written.
-                if not isinstance(error, OutOfResources) and "cooperative" not in str(error):
-                    raise
-            P = table.tiled(problem)
+            C = make_shape(design, rows, P.width, problem.precision, problem.trace, batch, results)
+            return _run_windows(ResidentPath(C, P, M, T, like), models, batch, results)
 
-        tiles = P
-        C = make_shape(design, count(B, P.rows) * P.rows, 0 if design.tokens else D, precision, trace, batch, results)
+        tiles, width = P, 0 if design.tokens else design.input_size
+        C = make_shape(design, rows, width, problem.precision, problem.trace, batch, results)
         with replay.borrow((C, P, M, like.dtype), like.device, lambda: TiledPath(C, tiles, M, like)) as space:
             return _run_windows(space, models, batch, results)
 

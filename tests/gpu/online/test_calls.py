@@ -9,17 +9,17 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 import cola_kernels as ck
-from cola_kernels.gpu import online, paths, runtime, table
-from cola_kernels.gpu.tiles import TF32
+from cola_kernels.gpu.common import runtime
+from cola_kernels.gpu.common.tiles import TF32
+from cola_kernels.gpu.online import call, paths, table
 from cola_kernels.ops import online as operator
 from tests.support import TRITON, assert_matches_reference, assert_unchanged, make_data, snapshot
 
 
-def path_of(B, H, D=28, K=10, *, barrier=True, layers=1, **changes):
+def path_of(B, H, D=28, K=10, *, layers=1, **changes):
     design = ck.job.Design("tanh", D, H, K, layers, False, "cross_entropy", "normalized")
     problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132, True)._replace(**changes)
-    P = table.choose(problem, barrier)
-    return "tiled" if isinstance(P, table.Tiled) else "single" if P.parts == 1 else "split"
+    return table.eligible(problem)[0]
 
 
 def test_the_table_has_a_path_for_every_size():
@@ -28,9 +28,9 @@ def test_the_table_has_a_path_for_every_size():
     assert [path_of(16, 2049), path_of(10**6, 8), path_of(1, 8, D=10**6), path_of(1, 8, layers=2)] == ["tiled"] * 4
 
 
-def test_the_split_path_needs_leave_room_and_an_order_that_may_vary():
+def test_the_split_path_needs_room_and_an_order_that_may_vary():
     assert path_of(64, 512) == path_of(16, 512, deterministic=True) == "split"
-    assert path_of(64, 512, barrier=False) == path_of(64, 512, processors=31) == "tiled"
+    assert path_of(64, 512, processors=31) == "tiled"
     assert path_of(64, 512, deterministic=True) == path_of(64, 512, hopper=False) == "tiled"
 
 
@@ -40,7 +40,7 @@ def test_auto_leaves_out_the_grid_barrier(backend, monkeypatch):
     net = ck.OnlineRNN(2, 130, 2, backend=backend, device=TRITON.device)
     with mock.patch.object(paths, "launch", wraps=paths.launch) as launch:
         net(TRITON.tensor(torch.zeros(1, 1, 2)))
-    assert any(call.kwargs.get("launch_cooperative_grid") for call in launch.mock_calls) == (backend == "triton")
+    assert any(each.kwargs.get("launch_cooperative_grid") for each in launch.mock_calls) == (backend == "triton")
 
 
 def test_all_steps_of_all_members_are_one_launch():
@@ -61,7 +61,7 @@ def test_a_gpu_that_refuses_the_resident_kernel_gets_the_tiled_ones(refusal):
 
 def test_a_long_call_stops_soon_after_a_bad_value(monkeypatch):
     monkeypatch.setattr(paths, "RESIDENT_STEPS", 1)
-    monkeypatch.setattr(online, "STEPS_BETWEEN_CHECKS", 2)
+    monkeypatch.setattr(call, "STEPS_BETWEEN_CHECKS", 2)
     net = TRITON.net(2, 8, 2)
     data = make_data(net, 1000, 1)
     data["targets"][2] = 7
@@ -94,15 +94,15 @@ def test_offsets_beyond_32_bits():
 
 
 @contextmanager
-def graph_of(call):
-    """Yields a function that replays `call` and returns its result. Without a GPU, it runs the same code again."""
+def graph_of(function):
+    """Yields a function that replays `function` and returns its result. Without a GPU, it runs the same code again."""
     if TRITON.interpreted:
         with mock.patch.object(runtime, "capturing", return_value=True):
-            yield call
+            yield function
     else:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            result = call()
+            result = function()
         yield lambda: graph.replay() or result
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu import tiles
-from cola_kernels.gpu.tiles import BF16, EXACT, FP16, TF32
+from cola_kernels.gpu.common import tiles
+from cola_kernels.gpu.common.tiles import BF16, EXACT, FP16, TF32
 
 INTERPRETED: bool = tiles.INTERPRETED.value
+# The interpreter has no bf16 arithmetic, unless the tests add it.
+HAS_BF16 = not INTERPRETED
 # The interpreter has no limit. It is given an H100's, so that it takes the same paths.
 INTERPRETER_PROCESSORS = 132
 # Data and results pass through windows of about this size, so memory does not grow with T.
@@ -57,7 +59,7 @@ def precision(like: Tensor) -> tuple[int, int]:
     if like.dtype == torch.float32 and torch.is_autocast_enabled(like.device.type):
         if torch.get_autocast_dtype(like.device.type) == torch.float16:
             return FP16.value, TF32.value
-        if not INTERPRETED:  # which has no bf16 arithmetic
+        if HAS_BF16:
             return BF16.value, BF16.value
     return (cudnn_precision(like),) * 2
 
@@ -93,3 +95,8 @@ def padded(size: int, most: int | None = None) -> int:
     """The side of a tile for a size: a power of two, and at least the 16 that a product needs."""
     side = max(16, 1 << (size - 1).bit_length())
     return side if most is None else min(side, most)
+
+
+def chunk(size: int, side: int, precision: int) -> int:
+    """How much of a product's inner axis a tiled kernel takes at a time, for a result of 16 by `side`."""
+    return padded(size, 32 if precision == EXACT else 128 if side <= 32 else 64)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.rule import EPS
-from cola_kernels.gpu.tiles import inverse
+from cola_kernels.gpu.common.rule import EPS
+from cola_kernels.gpu.common.tiles import inverse
 from cola_kernels.reference import Settings, step_size
 
 SHARE = tl.constexpr(1 - step_size.DECAY)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import activation, slope_at
-from cola_kernels.gpu.tiles import contract, next_axis, product, span
+from cola_kernels.gpu.common.tiles import contract, next_axis, product, span
 
 
 class Packed(NamedTuple):

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu import feed
 from cola_kernels.gpu.cells import CELLS
-from cola_kernels.gpu.layout import Shape, Tally, Work
-from cola_kernels.gpu.runtime import constant, count, launch, padded, window_steps
+from cola_kernels.gpu.common.runtime import constant, count, launch, padded, window_steps
+from cola_kernels.gpu.online import feed
+from cola_kernels.gpu.online.layout import Shape, Tally, Work
 from cola_kernels.job import NORMS, STATE_ROWS, STATS, Batch, Design, Model, Results
 from cola_kernels.reference import Settings
 

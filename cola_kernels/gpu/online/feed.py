@@ -9,9 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.layout import BAD_INPUT, DIVERGED, LIMIT, Work, report
-from cola_kernels.gpu.losses import NO_CLASS, ramp
-from cola_kernels.gpu.tiles import span
+from cola_kernels.gpu.common.tiles import span
+from cola_kernels.gpu.online.layout import BAD_INPUT, DIVERGED, LIMIT, Work, report
+from cola_kernels.gpu.online.losses import NO_CLASS, ramp
 
 AUDIT_BLOCK = tl.constexpr(4096)
 

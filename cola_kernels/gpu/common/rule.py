@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from cola_kernels import reference
-from cola_kernels.gpu.tiles import inverse, row_sums
+from cola_kernels.gpu.common.tiles import inverse, row_sums
 from cola_kernels.reference import Settings
 
 EPS = tl.constexpr(reference.rule.EPS)

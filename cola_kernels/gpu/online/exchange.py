@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.layout import TIMED_OUT, report
+from cola_kernels.gpu.online.layout import TIMED_OUT, report
 
 SLOTS = tl.constexpr(3)
 COUNTER_STRIDE = tl.constexpr(32)  # a cache line for each model's counter

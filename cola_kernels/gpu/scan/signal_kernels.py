@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import slope_at
-from cola_kernels.gpu.rule import (
+from cola_kernels.gpu.common.rule import (
     LoopGain,
     Signal,
     alpha_sums,
@@ -18,8 +18,8 @@ from cola_kernels.gpu.rule import (
     teaching_signal,
     track_loop_gain,
 )
-from cola_kernels.gpu.scan_kernels import Packed, load_step, rows_at, tile_of
-from cola_kernels.gpu.tiles import next_axis, span
+from cola_kernels.gpu.common.tiles import next_axis, span
+from cola_kernels.gpu.scan.scan_kernels import Packed, load_step, rows_at, tile_of
 from cola_kernels.reference import Settings
 
 GIVEN = tl.constexpr(-1)  # in place of a cell: the two sequences hold s and the slope, not g and h

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import triton.language as tl
 
-from cola_kernels.gpu import exchange, paths
+from cola_kernels.gpu.online import exchange, paths
 from tests.gpu import interpreter
 from tests.support import TRITON, assert_matches_reference, assert_unchanged, make_data, snapshot
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.tiles import exp, inverse
+from cola_kernels.gpu.common.tiles import exp, inverse
 
 CELLS = ("tanh", "rlif", "radlif", "relu")
 TANH, RLIF, RADLIF, RELU = map(tl.constexpr, range(len(CELLS)))

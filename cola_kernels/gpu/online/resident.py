@@ -11,7 +11,18 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import Cell, Neurons, choose, input_signal, reset, slope_at, step_cell
-from cola_kernels.gpu.exchange import (
+from cola_kernels.gpu.common.rule import (
+    LoopGain,
+    Signal,
+    load_gain,
+    load_signal,
+    store_gain,
+    store_three,
+    teaching_signal,
+    track_loop_gain,
+)
+from cola_kernels.gpu.common.tiles import next_axis, product, row_sums, span, whole_sums
+from cola_kernels.gpu.online.exchange import (
     COUNTER_STRIDE,
     Exchange,
     grid_barrier,
@@ -21,7 +32,7 @@ from cola_kernels.gpu.exchange import (
     send_powers,
     slot_of,
 )
-from cola_kernels.gpu.layout import (
+from cola_kernels.gpu.online.layout import (
     ROW_S,
     ROW_SCORED,
     SIGNAL,
@@ -38,20 +49,9 @@ from cola_kernels.gpu.layout import (
     store_cell,
     store_norms,
 )
-from cola_kernels.gpu.losses import score, softmax_terms
-from cola_kernels.gpu.recurrent import load_recurrent, recurrent_product, store_recurrent, update_recurrent
-from cola_kernels.gpu.rule import (
-    LoopGain,
-    Signal,
-    load_gain,
-    load_signal,
-    store_gain,
-    store_three,
-    teaching_signal,
-    track_loop_gain,
-)
-from cola_kernels.gpu.step_size import Norms, average, descend, move_norms, step_sizes, unweighted
-from cola_kernels.gpu.tiles import next_axis, product, row_sums, span, whole_sums
+from cola_kernels.gpu.online.losses import score, softmax_terms
+from cola_kernels.gpu.online.recurrent import load_recurrent, recurrent_product, store_recurrent, update_recurrent
+from cola_kernels.gpu.online.step_size import Norms, average, descend, move_norms, step_sizes, unweighted
 from cola_kernels.reference import Settings
 
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import TANH
-from cola_kernels.gpu.step_size import Steps, descend
-from cola_kernels.gpu.tiles import product
+from cola_kernels.gpu.common.tiles import product
+from cola_kernels.gpu.online.step_size import Steps, descend
 
 
 @triton.jit

@@ -1,10 +1,11 @@
-"""The fixed table that picks a path and its tile sizes. Nothing is tuned at run time: a trial run would learn."""
+"""The fixed table of the paths that can take a call, and of their tile sizes."""
 
+from collections.abc import Callable
 from operator import le
 from typing import NamedTuple
 
-from cola_kernels.gpu.runtime import count, padded
-from cola_kernels.gpu.tiles import EXACT, PRECISIONS
+from cola_kernels.gpu.common.runtime import chunk, count, padded
+from cola_kernels.gpu.common.tiles import EXACT, PRECISIONS
 from cola_kernels.job import Design
 
 Sizes = tuple[int, int, int, int]  # B, H, D, K
@@ -124,11 +125,6 @@ def split(problem: Problem) -> Resident:
     return Resident(parts, SPLIT_UNITS, B, columns, chunks, max(32, padded(problem.design.input_size)), K, 8, atomic)
 
 
-def chunk(size: int, side: int, precision: int) -> int:
-    """How much of a product's inner axis a tiled kernel takes at a time, for a result of 16 by `side`."""
-    return padded(size, 32 if precision == EXACT else 128 if side <= 32 else 64)
-
-
 def tiled(problem: Problem) -> Tiled:
     _, D, H, K, *_ = problem.design
     exact = problem.precision[0] == EXACT
@@ -155,11 +151,14 @@ def tiled(problem: Problem) -> Tiled:
     )
 
 
-def choose(problem: Problem, barrier: bool) -> Resident | Tiled:
-    """`barrier` allows the split path."""
+TILES: dict[str, Callable[[Problem], Resident | Tiled]] = {"single": single, "split": split, "tiled": tiled}
+
+
+def eligible(problem: Problem) -> list[str]:
+    """The paths that can take a problem, with the likely fastest first."""
     design = problem.design
     if design.num_layers > 1 or problem.itemsize > 4:
-        return tiled(problem)
+        return ["tiled"]
     sizes = problem.rows, design.hidden_size, design.input_size, design.output_size
     kind = PRECISIONS[problem.precision[0]]
     loads = ["heavy"] if problem.trace or problem.input_grad else ["plain", "heavy"]
@@ -169,15 +168,11 @@ def choose(problem: Problem, barrier: bool) -> Resident | Tiled:
         largest = [entry for entries in tables for load in loads for entry in entries.get((kind, load), ())]
         return any(all(map(le, sizes[skip:], entry[skip:])) for entry in largest)
 
+    paths = []
     if fits(SINGLE, SINGLE_ON_HOPPER, loads) if problem.learn else fits(SINGLE, {}, ["inference"], skip=1):
-        return single(problem)
-    if barrier and not problem.input_grad and fits(SPLIT, SPLIT_ON_HOPPER, loads):
+        paths.append("single")
+    if not problem.input_grad and fits(SPLIT, SPLIT_ON_HOPPER, loads):
         P = split(problem)
         if 1 < P.parts <= problem.processors and not (P.atomic and problem.deterministic):
-            return P
-    return tiled(problem)
-
-
-def scan_fits(H: int, precision: int) -> bool:
-    """Whether RNN's W_hh fits one program."""
-    return (32 if precision == EXACT else 128) >= H
+            paths.append("split")
+    return [*paths, "tiled"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cola_kernels as ck
-from cola_kernels.gpu import runtime
+from cola_kernels.gpu.common import runtime
 from tests.support import (
     TRITON,
     assert_close,
@@ -103,8 +103,6 @@ def test_inference_takes_any_number_of_rows_in_one_launch():
     ids=["tf32", "fp16", "bf16"],
 )
 def test_narrow_products_stay_close_even_with_tiny_errors(path, dtype, tolerance, monkeypatch):
-    if TRITON.interpreted and dtype != torch.float16:
-        pytest.skip("needs a GPU: the interpreter has neither TF32 nor bf16")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     net = TRITON.net(11, 40, 4)
     oracle, exact, before = oracle_of(net), copy.deepcopy(net), net.weight_l0.cpu().clone()

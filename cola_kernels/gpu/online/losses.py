@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.tiles import exp, inverse, whole_sums
+from cola_kernels.gpu.common.tiles import exp, inverse, whole_sums
 from cola_kernels.reference import losses
 
 NO_CLASS = tl.constexpr(losses.NO_CLASS)

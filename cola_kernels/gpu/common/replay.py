@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from cola_kernels.gpu import runtime
+from cola_kernels.gpu.common import runtime
 
 GRAPH_STEPS = 32  # at most, in one graph
 MOST_KEPT = 16

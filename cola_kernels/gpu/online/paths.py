@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu import resident, runtime, tiled_forward, tiled_learn
-from cola_kernels.gpu.exchange import COUNTER_STRIDE, SLOTS, Exchange
-from cola_kernels.gpu.layout import Shape
-from cola_kernels.gpu.replay import GRAPH_STEPS, Replays
-from cola_kernels.gpu.runtime import count, launch
-from cola_kernels.gpu.table import Resident, Tiled
-from cola_kernels.gpu.workspace import Workspace
+from cola_kernels.gpu.common import runtime
+from cola_kernels.gpu.common.replay import GRAPH_STEPS, Replays
+from cola_kernels.gpu.common.runtime import count, launch
+from cola_kernels.gpu.online import resident, tiled_forward, tiled_learn
+from cola_kernels.gpu.online.exchange import COUNTER_STRIDE, SLOTS, Exchange
+from cola_kernels.gpu.online.layout import Shape
+from cola_kernels.gpu.online.table import Resident, Tiled
+from cola_kernels.gpu.online.workspace import Workspace
 
 # The longest launch. Between launches, a call notices Ctrl-C and faults.
 RESIDENT_STEPS = 2**15

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu import replay, runtime, scan_kernels, signal_kernels, table
 from cola_kernels.gpu.cells import RELU, TANH
-from cola_kernels.gpu.runtime import count, launch, padded
-from cola_kernels.gpu.scan_kernels import Packed, Recurrence, Window
-from cola_kernels.gpu.tiles import EXACT
+from cola_kernels.gpu.common import replay, runtime
+from cola_kernels.gpu.common.runtime import count, launch, padded
+from cola_kernels.gpu.common.tiles import EXACT
+from cola_kernels.gpu.scan import scan_kernels, signal_kernels
+from cola_kernels.gpu.scan.scan_kernels import Packed, Recurrence, Window
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, PREV, Scan
 
@@ -53,6 +54,11 @@ def signal(
         launch(signal_kernels.signal_step, count(H, C.units), *arguments, warps=warps)
 
 
+def scan_fits(H: int, precision: int) -> bool:
+    """Whether RNN's W_hh fits one program."""
+    return (32 if precision == EXACT else 128) >= H
+
+
 def _cell(scan: Scan) -> int:
     return (RELU if scan.relu else TANH).value
 
@@ -78,7 +84,7 @@ def _recur(scan: Scan, x: Tensor, outputs: Tensor, w_hh: Tensor, state: Tensor |
     C = Recurrence(H, _cell(scan), backward, scan.reverse != backward, precision, padded(H), 16)
     sequences = _packed(x, outputs)
     with runtime.on_device(x.device), torch.inference_mode():
-        if table.scan_fits(H, precision):
+        if scan_fits(H, precision):
             arguments = *sequences, w_hh, state, scan.starts, T, B, C
             return launch(scan_kernels.recur, count(B, C.rows), *arguments, warps=C.units // 16)
 
@@ -118,6 +124,6 @@ class _WideLayer:
         self.nbytes = sum(tensor.nbytes for tensor in self.window)
 
     def launch_steps(self, steps: int) -> None:
-        chunk = table.chunk(self.C.H, self.C.rows, self.C.precision)
+        chunk = runtime.chunk(self.C.H, self.C.rows, self.C.precision)
         for i in range(steps):
             launch(scan_kernels.recur_once, self.tiles, self.window, i, self.R, self.C, chunk, stages=3)

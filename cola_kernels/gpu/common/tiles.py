@@ -27,6 +27,18 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores cut off an operand's last 13 bits, and that bias towards 0 would compound along a recurrence."""
+    if INTERPRETED:
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        result = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:
+        bits = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,f", [x], tl.int32, True, 1)
+        result = bits.to(tl.float32, bitcast=True)
+    return result
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr, total: tl.tensor = None) -> tl.tensor:
     """a @ b + total. `a` has the weights' type."""
     if PRECISION == BF16:
@@ -34,7 +46,7 @@ def product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr, total: tl.tenso
     elif PRECISION == FP16:
         result = tl.dot(a.to(tl.float16), b.to(tl.float16), total)
     elif PRECISION == TF32:
-        result = tl.dot(a, b.to(a.dtype), total, input_precision="tf32")
+        result = tl.dot(round_to_tf32(a), round_to_tf32(b.to(a.dtype)), total, input_precision="tf32")
     else:
         result = tl.dot(a, b, total, input_precision="ieee", out_dtype=a.dtype)
     return result

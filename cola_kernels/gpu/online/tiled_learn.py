@@ -4,7 +4,19 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu.cells import TANH, input_signal, slope_at
-from cola_kernels.gpu.layout import (
+from cola_kernels.gpu.common.rule import (
+    alpha_sums,
+    fit_alpha,
+    fit_mu,
+    load_gain,
+    load_signal,
+    mu_sums,
+    store_gain,
+    store_three,
+    teaching_signal,
+)
+from cola_kernels.gpu.common.tiles import contract, next_axis, product, span
+from cola_kernels.gpu.online.layout import (
     ROW_R,
     ROW_S,
     ROW_SCORED,
@@ -22,20 +34,8 @@ from cola_kernels.gpu.layout import (
     store_norms,
     weights_of,
 )
-from cola_kernels.gpu.rule import (
-    alpha_sums,
-    fit_alpha,
-    fit_mu,
-    load_gain,
-    load_signal,
-    mu_sums,
-    store_gain,
-    store_three,
-    teaching_signal,
-)
-from cola_kernels.gpu.step_size import Steps, average, descend, move_norms, step_sizes, unweighted
-from cola_kernels.gpu.tiled_forward import Scratch, h_prev_of, owed_of
-from cola_kernels.gpu.tiles import contract, next_axis, product, span
+from cola_kernels.gpu.online.step_size import Steps, average, descend, move_norms, step_sizes, unweighted
+from cola_kernels.gpu.online.tiled_forward import Scratch, h_prev_of, owed_of
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""What both engines use: products and sums of tiles, the rule, launches and their graphs."""

@@ -1,0 +1,1 @@
+"""The scan engine: recurrences with fixed weights. `scans` launches the kernels."""
