@@ -1,0 +1,28 @@
+// h = tanh(x).
+#pragma once
+
+#include "cells/cell.h"
+
+namespace cola::COLA_ISA {
+
+struct Tanh : BasicCell {
+  static constexpr const char* kName = "tanh";
+  static constexpr bool kSteadyGain = true;
+
+  template <class V>
+  COLA_INLINE static void forward(Unit<V>& u, const ElementOf<V>*) {
+    u.after[0] = vtanh(u.x[0]);
+  }
+
+  template <class V>
+  COLA_INLINE static V slope(const Unit<V>& u, const ElementOf<V>*) {
+    return 1 - u.after[0] * u.after[0];
+  }
+
+  template <class V>
+  COLA_INLINE static void backward(const Unit<V>&, Gradient<V>& g, const ElementOf<V>*) {
+    g.x[0] = g.after[0];
+  }
+};
+
+}  // namespace cola::COLA_ISA
