@@ -1,30 +1,38 @@
 """Saving and loading, as safetensors. No code is ever run from a file.
 
-A checkpoint holds the model's `state_dict`. Its metadata has the format's number, the model's kind, its constructor's
-arguments as JSON, and the caller's notes as JSON.
+A checkpoint holds the tensors of a model's `state_dict`. Its metadata has the format's number, the model's kind, and
+as JSON its constructor's arguments, the rest of its state and the caller's notes.
 """
 
+import copy
 import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-FORMAT = 1
+from cola_kernels.storage.atomic import write_atomically
+from cola_kernels.storage.blank import shapes_only
+from cola_kernels.storage.values import Decoder, Encoder
+
+FORMAT = 2
+OWN = "own"  # what a `config()` says in place of a module that the user built
 
 _Kind = TypeVar("_Kind", bound=type)
 _kinds: dict[str, Any] = {}
 
 
 def register(kind: _Kind) -> _Kind:
-    """Class decorator for a torch Module with a `config()` method that returns JSON values.
+    """Class decorator for a model with `config()`, `state_dict()` and `load_state_dict(state)`.
 
-    `load` calls `kind.from_config(**config)`, or else `kind(**config)`, on the meta device and then assigns the saved
-    tensors. So a file cannot make it allocate more than the file holds.
+    `load` calls `kind.from_config(**config)`, or else `kind(**config)`. A torch Module is built without memory and then
+    assigned the saved tensors, so a file cannot make it allocate more than the file holds. The `state_dict()` of any
+    other object may hold whatever `storage.values` lists, registered models included.
     """
     _kinds[kind.__name__] = kind
     return kind
@@ -34,29 +42,132 @@ def save(net: Any, path: str | os.PathLike[str], *, notes: dict[str, Any] | None
     """Writes the weights, statistics and settings. An earlier file stays whole until the new one is complete."""
     import safetensors.torch
 
-    kind = next((base.__name__ for base in type(net).__mro__ if _kinds.get(base.__name__) is base), None)
-    if kind is None:
-        raise TypeError(f"cannot save a {type(net).__name__}, expected one of {', '.join(_kinds)}")
-    metadata = {"cola_kernels_format": str(FORMAT), "kind": kind, "config": json.dumps(net.config())}
-    tensors = {name: t.to("cpu", copy=True).contiguous() for name, t in net.state_dict().items()}
-    write_atomically(path, safetensors.torch.save(tensors, metadata | {"notes": json.dumps(notes or {})}))
+    encoder = Encoder(_describe)
+    model = _describe(net, "", encoder)
+    metadata = {
+        "cola_kernels_format": str(FORMAT),
+        "kind": model.pop("kind"),
+        **{name: json.dumps(part) for name, part in model.items()},
+        "notes": json.dumps(encoder.encode(notes or {}, "notes")),
+    }
+    write_atomically(path, safetensors.torch.save(encoder.tensors, metadata))
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                partial.chmod(path.stat().st_mode)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu", **modules: torch.nn.Module) -> Any:
+    """The model that `save` wrote, ready to go on learning.
+
+    A file holds no code, so a part that the user built is passed in and gets its saved weights: `encoder=module`.
+    """
+    device = torch.device(device)
+    with _opened(path) as (file, metadata), torch.inference_mode(False):
+        model: dict[str, Any] = {"kind": metadata["kind"]}
+        model |= {name: json.loads(metadata[name]) for name in metadata.keys() & {"config", "state", "flags"}}
+        model.setdefault("state", {name: {"$": "tensor", "name": name} for name in file.keys()})  # noqa: SIM118
+        decoder = Decoder(file, lambda part, decoder: _build(part, decoder, {}, device))
+        return _build(model, decoder, modules, device)
+
+
+def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The `notes` that were given to `save`."""
+    with _opened(path) as (file, metadata):
+        decoder = Decoder(file, lambda part, decoder: _build(part, decoder, {}, torch.device("cpu")))
+        return decoder.decode(json.loads(metadata["notes"]))
+
+
+def _describe(net: Any, name: str, encoder: Encoder) -> dict[str, Any]:
+    """A model as JSON values. Its tensors go to the encoder."""
+    base = next((base for base in type(net).__mro__ if _kinds.get(base.__name__) is base), None)
+    if base is None:
+        raise TypeError(
+            f"cannot save {name + ', ' if name else ''}a {type(net).__name__}, expected "
+            f"{'plain values, arrays or ' if name else ''}one of {', '.join(_kinds)}"
+        )
+    config, state = net.config(), dict(net.state_dict())
+    model = {"kind": base.__name__}
+    if isinstance(net, torch.nn.Module):
+        _check_comes_back(net, base, config, state)
+        model["flags"] = encoder.encode(_flags(net), name)
+    if type(net) is not base:
+        raise TypeError(
+            f"cannot save a {type(net).__name__}: it would come back as a plain {base.__name__}; "
+            "decorate the class with @ck.checkpoint.register"
+        )
+    model["config"] = encoder.encode(config, f"{name}.config".lstrip("."))
+    model["state"] = encoder.encode(state, name)
+    return model
+
+
+def _check_comes_back(net: torch.nn.Module, kind: Any, config: dict[str, Any], state: dict[str, Any]) -> None:
+    """Refuses a module whose tensors are not those that its constructor makes."""
+    own = {name: _stand_in(child) for name, child in net.named_children() if config.get(name) == OWN}
+    expected = _shapes(_blank(kind, config | own).state_dict())
+    found = _shapes(state)
+    if differing := sorted({name for name, _ in expected ^ found}):
+        raise ValueError(
+            f"cannot save this {kind.__name__}: {', '.join(differing)} would not come back, being added, removed or "
+            "resized since it was built. Make pruning or a parametrisation permanent first (prune.remove, "
+            "parametrize.remove_parametrizations), or keep its state_dict() with torch.save"
+        )
+
+
+def _shapes(state: dict[str, Any]) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(value.shape)) for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def _stand_in(module: torch.nn.Module) -> torch.nn.Module:
+    """The same module, except that a constructor's `.to()` leaves its tensors alone."""
+    twin = copy.copy(module)
+    twin._apply = lambda *arguments, **options: twin  # type: ignore[method-assign]
+    return twin
+
+
+def _blank(kind: Any, config: dict[str, Any]) -> Any:
+    with shapes_only():
+        return getattr(kind, "from_config", kind)(**config)
+
+
+def _flags(net: torch.nn.Module) -> dict[str, Any]:
+    """What decides a module's behaviour and is in neither its config nor its state_dict."""
+    parameters = dict(net.named_parameters(remove_duplicate=False))
+    first_names = {id(parameter): name for name, parameter in net.named_parameters()}
+    return {
+        "training": {name: module.training for name, module in net.named_modules()},
+        "requires_grad": {name: parameter.requires_grad for name, parameter in parameters.items()},
+        "tied": {name: first for name, each in parameters.items() if (first := first_names[id(each)]) != name},
+    }
+
+
+def _restore_flags(net: torch.nn.Module, flags: dict[str, Any]) -> None:
+    for name, first in flags["tied"].items():
+        owner, _, attribute = name.rpartition(".")
+        net.get_parameter(name)  # a file may name parameters alone
+        setattr(net.get_submodule(owner), attribute, net.get_parameter(first))
+    for name, module in net.named_modules():
+        module.training = bool(flags["training"].get(name, module.training))
+    for name, parameter in net.named_parameters():
+        parameter.requires_grad_(flags["requires_grad"].get(name, parameter.requires_grad))
+
+
+def _build(model: dict[str, Any], decoder: Decoder, modules: dict[str, torch.nn.Module], device: torch.device) -> Any:
+    kind = _find_kind(model["kind"])
+    config, state = decoder.decode(model["config"]) | modules, decoder.decode(model["state"])
+    if not issubclass(kind, torch.nn.Module):
+        estimator = getattr(kind, "from_config", kind)(**config)
+        estimator.load_state_dict(state)
+        return estimator
+    net = _blank(kind, config)
+    net.load_state_dict(state, assign=True)
+    if "flags" in model:
+        _restore_flags(net, model["flags"])
+    return net.to(device)
+
+
+def _find_kind(name: str) -> Any:
+    if name not in _kinds and name in (estimators := import_module("cola_learn")).__all__:
+        getattr(estimators, name)  # imports the estimator, which registers itself
+    if name not in _kinds:
+        raise ValueError(f"it holds a {name!r}, expected one of {', '.join(_kinds)}; import the module that defines it")
+    return _kinds[name]
 
 
 @contextmanager
@@ -76,25 +187,5 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, dict[str, str]]
             yield file, metadata
     except safetensors.SafetensorError as error:
         raise ValueError(f"cannot load {path}: it is empty, cut short or not a checkpoint ({error})") from None
-    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-
-
-def load(path: str | os.PathLike[str], *, device: torch.device | str = "cpu", **modules: torch.nn.Module) -> Any:
-    """The model that `save` wrote, ready to go on learning.
-
-    A file holds no code, so a part that the user built is passed in and gets its saved weights: `encoder=module`.
-    """
-    with _opened(path) as (file, metadata):
-        if (kind := _kinds.get(metadata["kind"])) is None:
-            raise ValueError(f"it holds a {metadata['kind']!r}, expected one of {', '.join(_kinds)}")
-        with torch.device("meta"):
-            net = getattr(kind, "from_config", kind)(**json.loads(metadata["config"]) | modules)
-        net.load_state_dict({name: file.get_tensor(name).clone() for name in file.offset_keys()}, assign=True)
-    return net.to(device)
-
-
-def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The `notes` that were given to `save`."""
-    with _opened(path) as (_, metadata):
-        return json.loads(metadata["notes"])

@@ -41,7 +41,7 @@ def rewrite(path, **metadata):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut short"),
         (lambda path: torch.save({}, path), "not a checkpoint"),
         (lambda path: safetensors.torch.save_file({"x": torch.ones(1)}, path), "not written by ck.save"),
-        (lambda path: rewrite(path, cola_kernels_format="2"), "upgrade"),
+        (lambda path: rewrite(path, cola_kernels_format="3"), "upgrade"),
         (lambda path: rewrite(path, kind="Unknown"), "holds a 'Unknown'"),
         (lambda path: rewrite(path, config='{"input_size": 4, "hidden_size": 9999999, "output_size": 3}'), "mismatch"),
     ],

@@ -13,7 +13,7 @@ from bench.paper import memory
 from bench.paper.methods import LAST_STEP, METHODS, Trial
 from bench.rivals.backward import BPTT
 from bench.rivals.learner import STREAM_WINDOW
-from cola_kernels.checkpoint import write_atomically
+from cola_kernels.storage.atomic import write_atomically
 from cola_learn.tasks import TASKS, Problem, Source
 from cola_learn.training import Sequences
 

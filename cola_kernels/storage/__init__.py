@@ -1,0 +1,1 @@
+"""The parts that checkpoints are built from."""
