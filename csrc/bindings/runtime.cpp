@@ -28,7 +28,7 @@ Runtime runtime(int threads) {
 
 void bind_runtime(py::module_& module) {
 #ifdef _OPENMP
-  cores = std::min(omp_get_num_procs(), Barrier::kMaxThreads);
+  cores = std::min(omp_get_num_procs(), kMaxThreads);
 #endif
   // A forked child inherits OpenMP's pool without its threads, and would wait for them for ever.
   pthread_atfork(nullptr, nullptr, [] { cores = 1, forced_threads = 0; });
@@ -38,7 +38,7 @@ void bind_runtime(py::module_& module) {
   module.def("usable_threads", [](int threads) { return runtime(threads).threads; });
   module.def("force", [](int isa, int threads) {
     active_isa = Isa(std::clamp(isa, 0, int(widest_isa())));
-    forced_threads = std::clamp(threads, 0, Barrier::kMaxThreads);
+    forced_threads = std::clamp(threads, 0, kMaxThreads);
   });
 }
 

@@ -120,7 +120,6 @@ void run_network(py::handle options, py::handle encoding, py::handle hidden, py:
     require(job.lr_scale.type == Type::f64, "lr_scale");
     job.seen = needed(lesson[3], "seen", Type::i64, {});
   }
-  if (Crowding::now()) threads = 1;  // which changes no bit
   bool finished;
   {
     const py::gil_scoped_release unlocked;

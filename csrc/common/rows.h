@@ -18,15 +18,31 @@ COLA_INLINE void scale_padded(Real* row, Index count, Real factor) {
   for (Index i = 0; i < count; i += kLanes<Real>) store(row + i, load(row + i) * factor);
 }
 
-// Calls each(i, vector) over a caller's row. The last vector ends in zeros.
-template <class Real, class Each>
-COLA_INLINE void for_vectors(const Real* row, Index count, Each each) {
+// How a loop body reads and writes one vector of a caller's row. The last one may be short: it is read with zeros after
+// its `count` elements.
+template <class Real, bool Whole>
+struct Access {
+  Index count = kLanes<Real>;
+
+  COLA_INLINE Vec<Real> get(const Real* from) const { return Whole ? load(from) : load_first(from, count); }
+  COLA_INLINE void put(Real* to, Vec<Real> value) const { Whole ? store(to, value) : store_first(to, value, count); }
+};
+
+// The loop over callers' rows: calls body(i, access) for i = 0, kLanes, ... below `count`.
+template <class Real, class Body>
+COLA_INLINE void sweep(Index count, Body body) {
   Index i = 0;
   for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
-    each(i, load(row + i));
+    body(i, Access<Real, true>{});
     asm("");  // or the compiler calls memcpy
   }
-  if (i < count) each(i, load_first(row + i, count - i));
+  if (i < count) body(i, Access<Real, false>{count - i});
+}
+
+// Calls each(i, vector) over a caller's row.
+template <class Real, class Each>
+COLA_INLINE void for_vectors(const Real* row, Index count, Each each) {
+  sweep<Real>(count, [&](Index i, auto access) COLA_LAMBDA { each(i, access.get(row + i)); });
 }
 
 // From a caller's row to a padded one, whose padding becomes 0.
@@ -38,12 +54,7 @@ COLA_INLINE void copy_in(const Real* from, Index count, Real* to) {
 // Fills a caller's row with the vectors value(i).
 template <class Real, class Value>
 COLA_INLINE void write_out(Real* to, Index count, Value value) {
-  Index i = 0;
-  for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
-    store(to + i, value(i));
-    asm("");
-  }
-  if (i < count) store_first(to + i, value(i), count - i);
+  sweep<Real>(count, [&](Index i, auto access) COLA_LAMBDA { access.put(to + i, value(i)); });
 }
 
 template <class Real>
@@ -54,8 +65,9 @@ COLA_INLINE void copy_out(const Real* from, Index count, Real* to) {
 // to = (1 + decay) from, between callers' rows that may be the same. `decay` keeps digits that 1 + decay would lose.
 template <class Real>
 COLA_INLINE void copy_out_decayed(const Real* from, Index count, Real decay, Real* to) {
-  for_vectors(from, count, [&](Index i, Vec<Real> x) COLA_LAMBDA {
-    i + kLanes<Real> <= count ? store(to + i, x + decay * x) : store_first(to + i, x + decay * x, count - i);
+  sweep<Real>(count, [&](Index i, auto access) COLA_LAMBDA {
+    const Vec<Real> x = access.get(from + i);
+    access.put(to + i, x + decay * x);
   });
 }
 
@@ -89,13 +101,5 @@ COLA_INLINE void read_in(const Array& array, const char* from, Index count, Real
     each(x);
   });
 }
-
-// One of `parts` nearly equal pieces of [0, count).
-struct Share {
-  Index first, size;
-
-  Share(Index count, Index part, Index parts) : first(count * part / parts), size(count * (part + 1) / parts - first) {}
-  Index end() const { return first + size; }
-};
 
 }  // namespace cola::COLA_ISA

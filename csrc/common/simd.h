@@ -12,6 +12,7 @@
 
 #include "common/array.h"
 #include "common/isa.h"
+#include "common/range.h"
 
 #define COLA_INLINE inline __attribute__((always_inline))
 #define COLA_LAMBDA __attribute__((always_inline))
@@ -19,7 +20,11 @@
 namespace cola::COLA_ISA {
 
 constexpr int kVectorBytes = kIsa == Isa::avx512 ? 64 : kIsa == Isa::avx2 ? 32 : 16;
+#if defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
 constexpr int kRegisters = kIsa == Isa::avx512 ? 32 : 16;
+#endif
 
 template <class Element>
 struct VectorOf {
@@ -33,9 +38,6 @@ template <class V>
 using ElementOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class Real>
 constexpr int kLanes = kVectorBytes / sizeof(Real);
-
-constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
-constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
 
 // Calls body(0) ... body(N - 1) with compile-time indices, so that arrays of vectors stay in registers.
 template <class Body, int... I>

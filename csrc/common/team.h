@@ -1,182 +1,140 @@
-// The threads of one call: how many, how they start, how they wait for each other and how they are stopped.
+// The team of threads that every kernel runs on.
+//
+// A kernel cuts its job into parts, and only that cut decides the result. Each part normally has a thread of its own.
+// While other work crowds the cores, one thread runs all the parts in turn, which gives the same bits. So a part keeps
+// its state in an object of its own, and never in a thread's local variables. The work must not throw.
+//
+//     const Team team(runtime.team_size(shares, most), runtime, watch);
+//     team.loop(operations_per_step, [&](Thread& thread, Index t) {
+//       thread.each([&](int part) { workers[part].forward(t); });
+//       thread.sync();
+//       thread.each([&](int part) { workers[part].update(t); });
+//       return t + 1 < T;
+//     });
 #pragma once
 
-#include <time.h>
+#include <limits>
 
-#include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <cstdint>
-#include <thread>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
+#include "common/range.h"
+#include "common/threads.h"
 
 namespace cola {
 
-// What a call may use. Made by a binding, while it holds the GIL.
-struct Runtime {
-  int threads = 1;
-  bool always_split = false;        // use all of them even where the job is too small to gain
-  bool (*interrupted)() = nullptr;  // true after Ctrl-C; only the calling thread, rank 0, may ask
-
-  // The threads for a job that has enough work for `shares` of them, and cannot be cut into more than `most` parts.
-  int team_size(double shares, double most) const {
-    return int(std::clamp<double>(always_split ? most : std::min(shares, most), 1, threads));
-  }
-};
-
-// Denormals are many times slower than other numbers, and decaying averages end up there.
-class FlushDenormals {
+// One thread of a team's loop.
+class Thread {
  public:
-  FlushDenormals() : saved_(mode()) { set_mode(saved_ | kFlush); }
-  ~FlushDenormals() { set_mode(saved_); }
+  const Range parts;  // those that it runs, never none
+
+  // The only thread of a job with one part.
+  Thread() : parts{0, 1} {}
+  Thread(int rank, int size, int all_parts, Barrier& barrier)
+      : parts(share_of(all_parts, rank, size)), rank_(rank), size_(size), barrier_(&barrier) {}
+
+  // Calls stage(part) for each of its parts.
+  template <class Stage>
+  __attribute__((always_inline)) void each(Stage stage) const {
+    for (Index part = parts.first; part < parts.end; ++part) stage(int(part));
+  }
+
+  // Waits until all parts have finished the stages before this.
+  void sync() {
+    arrive();
+    wait();
+  }
+
+  // The halves of sync. A stage that needs nothing from other parts can go between them.
+  void arrive() {
+    ++round_;
+    if (size_ > 1) barrier_->arrive(rank_, round_);
+  }
+  void wait() const {
+    if (size_ > 1) barrier_->wait(size_, round_);
+  }
 
  private:
-#if defined(__x86_64__)
-  static constexpr std::uint64_t kFlush = 0x8040;
-  static std::uint64_t mode() { return _mm_getcsr(); }
-  static void set_mode(std::uint64_t bits) { _mm_setcsr(unsigned(bits)); }
-#elif defined(__aarch64__)
-  static constexpr std::uint64_t kFlush = 1 << 24;
-  static std::uint64_t mode() {
-    std::uint64_t bits;
-    asm volatile("mrs %0, fpcr" : "=r"(bits));
-    return bits;
-  }
-  static void set_mode(std::uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
-#else
-  static constexpr std::uint64_t kFlush = 0;
-  static std::uint64_t mode() { return 0; }
-  static void set_mode(std::uint64_t) {}
-#endif
-  std::uint64_t saved_;
+  friend class Team;
+
+  const int rank_ = 0, size_ = 1;
+  Barrier* barrier_ = nullptr;
+  std::uint64_t round_ = 0;
 };
 
-// Spins briefly, then yields, so that a thread without a core of its own can catch up.
-template <class Ready>
-inline void wait_until(Ready ready) {
-  for (int spins = 0; !ready(); ++spins) {
-    if (spins > 64) {
-      std::this_thread::yield();
-    } else {
-#ifdef __x86_64__
-      _mm_pause();
-#endif
+class Team {
+ public:
+  const int parts;
+
+  Team(int parts, const Runtime& runtime, Watch& watch) : parts(parts), runtime_(runtime), watch_(watch) {}
+
+  // Calls work(part) for parts that never wait for each other. Long work should ask watch.go_on now and then. If the
+  // whole job's `operations` are many, it keeps its threads on crowded cores too, since they meet only at its end.
+  template <class Work>
+  void each(Work work, double operations = 0) const {
+    const bool is_long = operations > kLongJob;
+    std::atomic<int> finished{0};
+    start_threads(is_long ? most_threads() : threads(), [&](int rank, int size) {
+      const Range own = share_of(parts, rank, size);
+      for (Index part = own.first; part < own.end; ++part) work(int(part));
+      if (size == 1) return;
+      ++finished;
+      // Only the caller can see Ctrl-C, so it keeps looking until the others are done.
+      while (rank == 0 && finished < size && watch_.go_on(1e4)) std::this_thread::yield();
+    });
+  }
+
+  // Calls step(thread, t) on every thread for t = 0, 1, ... until it returns false, which all threads must do in the
+  // same step. All must call sync equally often in a step; if they never do, they meet at its end. Between steps the
+  // number of threads may change, and Ctrl-C may end the loop, which then returns false.
+  template <class Step>
+  bool loop(double operations_per_step, Step step) const {
+    for (Index t = 0; t != kFinished;) {
+      if (watch_.stopped()) return false;
+      t = run_stretch(t, operations_per_step, step);
     }
-  }
-}
-
-// Each thread counts its arrivals in a cache line of its own, so a wait costs one transfer between cores. Work that
-// needs nothing from the others can go between arrive and wait.
-class Barrier {
- public:
-  static constexpr int kMaxThreads = 64;
-
-  explicit Barrier(int size) : size_(size) {
-    for (int rank = 0; rank < size; ++rank) arrivals_[rank].count.store(0, std::memory_order_relaxed);
-  }
-
-  void arrive(int rank) {
-    std::atomic<std::uint64_t>& mine = arrivals_[rank].count;
-    mine.store(mine.load(std::memory_order_relaxed) + 1, std::memory_order_release);
-  }
-
-  void wait(int rank) const {
-    const std::uint64_t round = arrivals_[rank].count.load(std::memory_order_relaxed);
-    for (int other = 0; other < size_; ++other) {
-      wait_until([&] { return arrivals_[other].count.load(std::memory_order_acquire) >= round; });
-    }
-  }
-
-  void sync(int rank) {
-    arrive(rank);
-    wait(rank);
+    return true;
   }
 
  private:
-  struct alignas(128) Line {
-    std::atomic<std::uint64_t> count;
-  };
-  Line arrivals_[kMaxThreads];
-  int size_;
-};
+  static constexpr Index kFinished = -1;
+  static constexpr double kLongJob = 1e9, kOperationsPerClockReading = 2e6;
+  static constexpr std::chrono::milliseconds kStretch{20};
 
-using Clock = std::chrono::steady_clock;
+  int most_threads() const { return std::min(parts, runtime_.threads); }
+  int threads() const { return parts > 1 && !runtime_.always_split && Crowding::now() ? 1 : most_threads(); }
 
-// Whether other work has lately kept a team's threads off their cores. Threads that meet at every step then spend
-// their time waiting for each other, and one thread alone is many times faster.
-class Crowding {
- public:
-  static bool now() { return Clock::now().time_since_epoch().count() < until_.load(std::memory_order_relaxed); }
-
-  // A team took `wall`, of which one of its threads was not running for `lost`. Trying again costs a tenth of the time.
-  static void report(Clock::duration wall, Clock::duration lost) {
-    if (lost < std::chrono::microseconds(300) || lost < wall / 3) return;
-    until_ = (Clock::now() + std::min<Clock::duration>(10 * lost, std::chrono::seconds(1))).time_since_epoch().count();
+  // Runs steps from `first` on one set of threads. Returns the step to go on from, or kFinished.
+  template <class Step>
+  Index run_stretch(Index first, double operations_per_step, Step& step) const {
+    const int count = threads();
+    const Clock::time_point end = parts > 1 ? Clock::now() + kStretch : Clock::time_point();
+    Barrier barrier(count);
+    // Rank 0 sets this before a step. The others see it by that step's end, because they have met in between.
+    alignas(128) std::atomic<Index> last_step{std::numeric_limits<Index>::max()};
+    alignas(128) Index next = kFinished;
+    start_threads(count, [&](int rank, int size) {
+      Thread thread(rank, size, parts, barrier);
+      double unclocked = 0;
+      const auto time_is_up = [&] {
+        if (parts == 1 || (unclocked += operations_per_step) < kOperationsPerClockReading) return false;
+        unclocked = 0;
+        return Clock::now() > end;
+      };
+      for (Index t = first;; ++t) {
+        if (rank == 0 && (!watch_.go_on(operations_per_step) || time_is_up())) {
+          last_step.store(t, std::memory_order_relaxed);
+        }
+        const std::uint64_t round = thread.round_;
+        if (!step(thread, t)) return;
+        if (thread.round_ == round) thread.sync();
+        if (t < last_step.load(std::memory_order_relaxed)) continue;
+        if (rank == 0) next = t + 1;
+        return;
+      }
+    });
+    return next;
   }
 
-  static Clock::duration thread_time() {
-    timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
-
- private:
-  static inline std::atomic<Clock::rep> until_{0};
-};
-
-// Runs work(rank, size) on up to `threads` threads; rank 0 is the caller. OpenMP may grant fewer than were asked
-// for. `work` must not throw.
-template <class Work>
-inline void run_team(int threads, Work work) {
-#ifdef _OPENMP
-  if (threads > 1) {
-    const Clock::time_point start = Clock::now();
-    Clock::rep least = Clock::duration::max().count();
-#pragma omp parallel num_threads(threads) reduction(min : least)
-    {
-      const Clock::duration before = Crowding::thread_time();
-      const FlushDenormals flush;
-      work(omp_get_thread_num(), omp_get_num_threads());
-      least = (Crowding::thread_time() - before).count();
-    }
-    const Clock::duration wall = Clock::now() - start;
-    Crowding::report(wall, wall - Clock::duration(least));
-    return;
-  }
-#endif
-  const FlushDenormals flush;
-  work(0, 1);
-}
-
-// Looks for Ctrl-C about ten times a second, without reading the clock at every step.
-class Watch {
- public:
-  explicit Watch(const Runtime& runtime) : interrupted_(runtime.interrupted) {}
-
-  // For rank 0, after about `operations` more arithmetic operations.
-  void poll(double operations) {
-    if ((operations_ += operations) < 1e7 || stopped()) return;
-    operations_ = 0;
-    const auto now = Clock::now();
-    if (now < next_) return;
-    const bool first = next_ == decltype(next_)();
-    next_ = now + std::chrono::milliseconds(100);
-    if (!first && interrupted_()) stopped_.store(true, std::memory_order_relaxed);
-  }
-
-  bool stopped() const { return stopped_.load(std::memory_order_relaxed); }
-
- private:
-  bool (*interrupted_)();
-  double operations_ = 0;
-  Clock::time_point next_{};
-  alignas(128) std::atomic<bool> stopped_{false};
+  const Runtime& runtime_;
+  Watch& watch_;
 };
 
 }  // namespace cola

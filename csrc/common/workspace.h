@@ -46,9 +46,19 @@ class Workspace {
     return reinterpret_cast<Item*>(block_.memory.get() + used_ - bytes);
   }
 
-  // Goes between two threads' pieces. The processor prefetches up to a page ahead, and would take lines from under the
-  // other thread.
-  void leave_gap() { take<char>(8192); }
+  // Builds make(part) for each part of a team. A gap goes between the parts' memory: the processor prefetches up to a
+  // page ahead, and would take lines from under another thread.
+  template <class Make>
+  auto* per_part(int parts, Make make) {
+    using Worker = decltype(make(0));
+    static_assert(alignof(Worker) == kLine, "declare it alignas(64), so that no two share a cache line");
+    Worker* workers = take<Worker>(parts);
+    for (int part = 0; part < parts; ++part) {
+      if (parts > 1) take<char>(8192);
+      new (workers + part) Worker(make(part));
+    }
+    return workers;
+  }
 
   // Rows are padded to whole vectors and to a multiple of 4. Long ones are an odd number of cache lines, so that the
   // rows of one column spread over all of the cache's sets.

@@ -17,20 +17,16 @@ double work_per_step(const Job& job) {
 }
 
 template <class Real>
-Fault run_model(const Job& job, Index m, const Model& target, const Runtime& runtime, Watch& watch, bool watches,
-                int size) {
+Fault run_model(const Job& job, Index m, const Model& target, const Runtime& runtime, Watch& watch, int size) {
   const Batch batch = job.batch[m];
   const Results results = job.results[m];
   Workspace space;
 
-  Worker<Real>* workers = space.take<Worker<Real>>(size);
-  const Crew<Real> crew{job.design, job.models[m], target, batch, results, size, workers};
-  for (int rank = 0; rank < size; ++rank) {
-    if (size > 1) space.leave_gap();
-    new (workers + rank) Worker<Real>(space, crew, rank);
-  }
-  for (int rank = 0; rank < size; ++rank) workers[rank].introduce();
-  return run_loop(crew, runtime, watch, watches);
+  Crew<Real> crew{job.design, job.models[m], target, batch, results, size, nullptr};
+  Worker<Real>* workers = crew.workers =
+      space.per_part(size, [&](int part) { return Worker<Real>(space, crew, part); });
+  for (int rank = 0; rank < size; ++rank) workers[rank].introduce(workers);
+  return run_loop(crew, runtime, watch);
 }
 
 // Where an ensemble's members leave what they learnt until all have succeeded.
@@ -51,10 +47,10 @@ class Staging {
 
   const Model& operator[](Index m) const { return models_[m]; }
 
-  void commit(int threads) const {
-    run_team(threads, [&](int rank, int size) {
-      const Share share(copies_.size(), rank, size);
-      for (Index i = share.first; i < share.end(); ++i) std::copy_n(copies_[i].from, copies_[i].count, copies_[i].to);
+  void commit(const Team& team) const {
+    team.each([&](int part) {
+      const Range share = share_of(copies_.size(), part, team.parts);
+      for (Index i = share.first; i < share.end; ++i) std::copy_n(copies_[i].from, copies_[i].count, copies_[i].to);
     });
   }
 
@@ -78,21 +74,21 @@ template <class Real>
 void run_ensemble(const Job& job, int threads, int per_model, const Runtime& runtime, Watch& watch, Fault* faults) {
   const Index M = job.models.size();
   const Staging<Real> staging(job);
-  std::atomic<Index> next{0}, finished{0};
+  std::atomic<Index> next{0};
   std::atomic<bool> out_of_memory{false};
-  const auto work = [&](int rank, int) {
-    for (Index m; (m = next++) < M; ++finished) {
+  const auto work = [&](int) {
+    for (Index m; (m = next++) < M;) {
       try {
-        if (!watch.stopped()) faults[m] = run_model<Real>(job, m, staging[m], runtime, watch, rank == 0, per_model);
+        if (!watch.stopped()) faults[m] = run_model<Real>(job, m, staging[m], runtime, watch, per_model);
       } catch (const std::bad_alloc&) {
         out_of_memory = true;
       }
     }
-    if (rank == 0) wait_until([&] { return watch.poll(1e4), finished == M; });
   };
-  run_team(threads, work);
+  const Team team(threads, runtime, watch);
+  team.each(work, 2 * kLanes<Real> * work_per_step<Real>(job) * job.batch.T * M);
   if (out_of_memory) throw std::bad_alloc();
-  if (!watch.stopped() && std::count(faults, faults + M, kOk) == M) staging.commit(threads);
+  if (!watch.stopped() && std::count(faults, faults + M, kOk) == M) staging.commit(team);
 }
 
 template <class Real>
@@ -101,7 +97,7 @@ void run(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults) {
   const double step = work_per_step<Real>(job), call = step * (job.batch.T + 2);
   const int per_model =
       runtime.team_size(std::min(step / kLeastPerStep, call / kLeastPerCall), ceil_div(job.design.H, kLanes<Real>));
-  if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], runtime, watch, true, per_model));
+  if (M == 1) return void(faults[0] = run_model<Real>(job, 0, job.models[0], runtime, watch, per_model));
   const int across = runtime.team_size(M * call / kLeastPerCall, M);
   across >= per_model ? run_ensemble<Real>(job, across, 1, runtime, watch, faults)
                       : run_ensemble<Real>(job, 1, per_model, runtime, watch, faults);

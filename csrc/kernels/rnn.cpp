@@ -12,7 +12,7 @@ void run_forward(const rnn::Layer& layer, const Array& h_n, const Runtime& runti
   for (int index = 0; index < layer.directions; ++index) {
     Workspace space;
     const Direction<Real> direction{layer, index};
-    run_workers<ForwardScan<Real>>(split.threads, space, watch, direction, matrix_of<Real>(h_n[index]), split.by_units);
+    run_scan<ForwardScan<Real>>(layer, split, runtime, space, watch, direction, matrix_of<Real>(h_n[index]));
   }
 }
 
@@ -32,13 +32,13 @@ void run_backward(const rnn::Layer& layer, const rnn::Backward& job, const Runti
     const Signals<Real> signals{{layer, index}, job, space.matrix<Real>(layer.N(), H)};
     if (job.stats) {
       const Tracked<Real> tracked{{&stats[index * rnn::kGainRows * H], H}, spoilt};
-      run_workers<ColaScan<Real>>(for_rule, space, watch, signals, tracked, weights_in_scan);
+      run_workers<ColaScan<Real>>(for_rule, runtime, space, watch, signals, tracked, weights_in_scan);
     } else {
       const Split<Real> split(layer, H, runtime);
-      run_workers<BpttScan<Real>>(split.threads, space, watch, signals, split.by_units);
+      run_scan<BpttScan<Real>>(layer, split, runtime, space, watch, signals);
     }
     if (weights_after || job.input_grad || job.h_0_grad) {
-      run_workers<Gradients<Real>>(for_products, space, watch, signals, weights_after);
+      run_workers<Gradients<Real>>(for_products, runtime, space, watch, signals, weights_after);
     }
   }
   if (job.stats && job.track && !spoilt && !watch.stopped())

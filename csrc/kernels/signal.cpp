@@ -26,27 +26,22 @@ class Step {
     if (job.H % lanes) tails_ = space_.take<Real>(6 * job.B * lanes);
   }
 
-  void find_delta(Share rows) const {
+  void find_delta(Range rows) const {
     const Real* mu = job_.stats.at<Real>(kStatMu);
     const Matrix<Real> given_s = matrix_of<Real>(job_.s), given_slope = matrix_of<Real>(job_.slope);
     const Matrix<Real> result = matrix_of<Real>(job_.delta), flags = matrix_of<Real>(job_.now[rnn::kPrevScored]);
     const Signal<Real> now = now_;
-    for (Index b = rows.first, H = job_.H; b < rows.end(); ++b) {
+    for (Index b = rows.first, H = job_.H; b < rows.end; ++b) {
       const bool kept = scored(b);
-      const auto vector = [&](Index i, auto read, auto write) COLA_LAMBDA {
-        const V s = kept ? read(given_s[b] + i) : V{}, slope = kept ? read(given_slope[b] + i) : V{};
-        const V delta = teaching_signal(s, slope, read(mu + i));
-        write(result[b] + i, delta), write(now.s[b] + i, s), write(now.delta[b] + i, delta);
-        write(now.slope[b] + i, slope), write(flags[b] + i, splat(Real(kept)));
-      };
-      Index i = 0;
-      for (; i + lanes <= H; i += lanes) {
-        vector(i, [](const Real* from) { return load(from); }, [](Real* to, V x) { store(to, x); });
-      }
-      if (i == H) continue;
-      vector(
-          i, [&](const Real* from) { return load_first(from, H - i); },
-          [&](Real* to, V x) { store_first(to, x, H - i); });
+      sweep<Real>(H, [&](Index i, auto access) COLA_LAMBDA {
+        const V s = kept ? access.get(given_s[b] + i) : V{}, slope = kept ? access.get(given_slope[b] + i) : V{};
+        const V delta = teaching_signal(s, slope, access.get(mu + i));
+        access.put(result[b] + i, delta);
+        access.put(now.s[b] + i, s);
+        access.put(now.delta[b] + i, delta);
+        access.put(now.slope[b] + i, slope);
+        access.put(flags[b] + i, splat(Real(kept)));
+      });
     }
   }
 
@@ -95,9 +90,11 @@ void run(const rnn::SignalJob& job, const Runtime& runtime) {
   const Step<Real> step(job);
   const Index vectors = ceil_div(job.H, kLanes<Real>);
   const double work = 20.0 * job.B * vectors;
-  run_team(team_size(work, job.B, runtime), [&](int rank, int size) { step.find_delta(Share(job.B, rank, size)); });
-  run_team(team_size(work, vectors, runtime),
-           [&](int rank, int size) { step.track(units_of<Real>(job.H, rank, size)); });
+  Watch watch(runtime);
+  const Team by_rows(team_size(work, job.B, runtime), runtime, watch);
+  by_rows.each([&](int part) { step.find_delta(share_of(job.B, part, by_rows.parts)); });
+  const Team by_units(team_size(work, vectors, runtime), runtime, watch);
+  by_units.each([&](int part) { step.track(units_of(job.H, part, by_units.parts, kLanes<Real>)); });
 }
 
 }  // namespace

@@ -15,8 +15,10 @@ Fault propagate(const DenseJob& job, const Runtime& runtime) {
   const auto check = [&](const Real* row) {
     if (!in_range(row, n)) fault = Fault::value;
   };
-  work_together(threads, [&](const Team& team) {
-    propagation.run([=](Index i, Columns) { return update + i * n; }, check, {job.result.at<Real>(), n}, team);
+  Watch watch(runtime);
+  Team(threads, runtime, watch).loop(0, [&](Thread& thread, Index) {
+    propagation.run([=](Index i, Range) { return update + i * n; }, check, {job.result.at<Real>(), n}, thread);
+    return false;
   });
   return fault;
 }

@@ -10,11 +10,11 @@ void input_forward(const CurrentsJob& job, const Runtime& runtime) {
   std::vector<Encoder> encoders;
   for (int rank = 0; rank < threads; ++rank) encoders.emplace_back(job.weight.shape[0], job.encoding);
   const Rows<Real> bases(threads, n);
-  work_together(threads, [&](const Team& team) {
-    Encoder& encoder = encoders[team.rank];
-    for (Index b = team.begin(batch); b < team.end(batch); ++b) {
+  share_out(batch, threads, runtime, [&](int part, Range samples) {
+    Encoder& encoder = encoders[part];
+    for (Index b = samples.first; b < samples.end; ++b) {
       encoder.read(job.inputs, b), encoder.draw(b);
-      encoder.currents(Panel<Real>{job.weight.at<Real>(), job.bias.at<Real>(), n, n}, bases[team.rank],
+      encoder.currents(Panel<Real>{job.weight.at<Real>(), job.bias.at<Real>(), n, n}, bases[part],
                        job.currents.at<Real>(b), n);
     }
   });
@@ -30,19 +30,21 @@ void input_backward(const CurrentsJob& job, const Runtime& runtime) {
   std::vector<std::pair<Index, Term<Real>>> events;
   for (Index b = 0; b < batch; ++b) {
     const Real* rows = job.currents.at<Real>(b);
-    sum_rows(totals[b], (const Real*)nullptr, n, steps,
-             [=](Index t) COLA_LAMBDA { return Term<Real>{rows + t * n, 1}; });
+    sum_rows(totals[b], (const Real*)nullptr, n, steps, [=](Index t) COLA_LAMBDA {
+      return Term<Real>{rows + t * n, 1};
+    });
     encoder.read(job.inputs, b), encoder.draw(b);
-    encoder.list_events(
-        [&](Index i, Index t, float sign) { events.push_back({i, {t < 0 ? totals[b] : rows + t * n, sign}}); });
+    encoder.list_events([&](Index i, Index t, float sign) {
+      events.push_back({i, {t < 0 ? totals[b] : rows + t * n, sign}});
+    });
   }
   sum_rows(job.bias.at<Real>(), (const Real*)nullptr, n, batch, [&](Index b) { return Term<Real>{totals[b], 1}; });
   OuterSum<Real> gradient(m, events.size());
   gradient.collect([&](auto emit) {
     for (const auto& [i, term] : events) emit(i, term);
   });
-  work_together(threads_for(runtime, m * n), [&](const Team& team) {
-    for (Index i = team.begin(m); i < team.end(m); ++i) gradient.row(i, {0, n}, job.weight.at<Real>(i));
+  share_out(m, threads_for(runtime, m * n), runtime, [&](int, Range rows) {
+    for (Index i = rows.first; i < rows.end; ++i) gradient.row(i, {0, n}, job.weight.at<Real>(i));
   });
 }
 
@@ -50,9 +52,9 @@ template <class Real>
 void scan(const LifJob& job, const Runtime& runtime) {
   const Index batch = job.from.shape[0], steps = job.from.shape[1], n = job.from.shape[2];
   const Real leak = Real(job.leak);
-  work_together(threads_for(runtime, batch * steps * n), [&](const Team& team) {
+  share_out(batch, threads_for(runtime, batch * steps * n), runtime, [&](int, Range samples) {
     const Vec<Real> zero{}, one = splat(Real(1));
-    for (Index b = team.begin(batch); b < team.end(batch); ++b) {
+    for (Index b = samples.first; b < samples.end; ++b) {
       for (Index k = 0; k < steps; ++k) {
         const Index t = job.backward ? steps - 1 - k : k;
         const Real* from = job.from.at<Real>(b, t);

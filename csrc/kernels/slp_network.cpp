@@ -15,14 +15,15 @@ bool infer(const NetworkJob& job, const Runtime& runtime) {
   for (int rank = 0; rank < threads; ++rank) simulators.emplace_back(job, w2);
   const Rows<Real> currents(threads * steps, w2.hidden), hidden(threads, w2.hidden), output(threads, w2.outputs);
   Watch watch(runtime);
-  work_together(threads, [&](const Team& team) {
-    Phases<Real>& phases = simulators[team.rank];
-    for (Index sample = team.begin(samples); sample < team.end(samples) && !watch.stopped(); ++sample) {
-      phases.present(sample, sample, whole_layer<Real>(job), currents[team.rank * steps]);
-      phases.run_free(currents[team.rank * steps], {hidden[team.rank], output[team.rank]}, sample);
-      if (team.rank == 0) watch.poll(sample_cost(job));
+  const auto simulate = [&](int part) {
+    Phases<Real>& phases = simulators[part];
+    const Range own = share_of(samples, part, threads);
+    for (Index sample = own.first; sample < own.end && watch.go_on(sample_cost(job)); ++sample) {
+      phases.present(sample, sample, whole_layer<Real>(job), currents[part * steps]);
+      phases.run_free(currents[part * steps], {hidden[part], output[part]}, sample);
     }
-  });
+  };
+  Team(threads, runtime, watch).each(simulate, samples * sample_cost(job));
   return !watch.stopped();
 }
 
@@ -33,19 +34,31 @@ bool learn(const NetworkJob& job, const Runtime& runtime) {
   const bool in_place = job.order.shape[0] < kWorthACopy && !runtime.always_split;
   const Index useful = runtime.always_split ? lines : std::min(hidden / kColumnsForAThread, job.batch_size);
   const int threads = in_place ? 1 : int(std::clamp<Index>(useful, 1, runtime.threads));
-  Exchange<Real> shared(job, runtime, threads);
+  Exchange<Real> shared(job, threads);
   std::deque<Learner<Real>> learners;
-  for (int rank = 0; rank < threads; ++rank) {
-    const Team team{rank, threads};
-    learners.emplace_back(job, shared, Columns{16 * team.begin(lines), std::min(16 * team.end(lines), hidden)},
-                          in_place);
+  for (int part = 0; part < threads; ++part) {
+    learners.emplace_back(job, shared, part, units_of(hidden, part, threads, 16), in_place);
   }
-  std::atomic<bool> granted{true};
-  work_together(threads, [&](const Team& team) {
-    if (team.size == threads) return learners[team.rank].run(team);
-    granted = false;
+  const Index samples = job.order.shape[0];
+  if (samples == 0) return true;
+  const Index rounds_per_batch = ceil_div(shared.batch, threads);
+  Watch watch(runtime);
+  const Team team(threads, runtime, watch);
+  const bool finished = team.loop(sample_cost(job), [&](Thread& thread, Index round) {
+    const Index first = round / rounds_per_batch * shared.batch;
+    const Range batch{first, std::min(first + shared.batch, samples)};
+    const Index b = round % rounds_per_batch * threads;
+    if (round == 0) thread.each([&](int part) { learners[part].copy_in(); });
+    thread.each([&](int part) { learners[part].present_round(round, batch, b); });
+    thread.sync();
+    thread.each([&](int part) { learners[part].simulate_round(round, batch, b); });
+    if (b + threads < batch.size()) return true;
+    thread.sync();
+    thread.each([&](int part) { learners[part].update(batch); });
+    return batch.end < samples;
   });
-  return granted ? shared.finished() : learn<Real>(job, {1, false, runtime.interrupted});
+  team.each([&](int part) { learners[part].copy_out(); });
+  return finished;
 }
 
 }  // namespace cola::COLA_ISA::slp

@@ -13,18 +13,18 @@ class Layer {
   static constexpr int lanes = kLanes<Real>;
 
  public:
-  const Units units;
+  const Range units;
   Synapses<Real> synapses;
   Matrix<Real> down;  // this thread's term of the gradient of the layer's input; the others read it
 
-  Layer(Workspace& space, const Design& design, const Batch& batch, Index index, Units own, bool passes_down)
+  Layer(Workspace& space, const Design& design, const Batch& batch, Index index, Range own, bool passes_down)
       : units(own), synapses(space, design, batch, index, own, passes_down), design_(design), index_(index) {
-    const auto per_row = [&] { return space.matrix<Real>(batch.B, units.count); };
+    const auto per_row = [&] { return space.matrix<Real>(batch.B, units.size()); };
     h_[0] = per_row(), h_[1] = per_row();
     now_ = {per_row(), per_row(), per_row()}, prev_ = {per_row(), per_row(), per_row()};
-    stats_ = space.matrix<Real>(kStatRows, units.count);
-    power_ = space.take<Real>(units.count);
-    if (design.spiking()) v_ = per_row(), w_ = per_row(), neurons_ = space.matrix<Real>(kNeuronRows, units.count);
+    stats_ = space.matrix<Real>(kStatRows, units.size());
+    power_ = space.take<Real>(units.size());
+    if (design.spiking()) v_ = per_row(), w_ = per_row(), neurons_ = space.matrix<Real>(kNeuronRows, units.size());
     if (passes_down) down = space.matrix<Real>(batch.B, design.fan_in(index));
   }
 
@@ -37,13 +37,13 @@ class Layer {
   void load_from(const Model& model, Feed<Real>& feed) {
     synapses.load_from(static_cast<Real*>(model.weights[index_]));
     for (Index row = 0; row < kStatRows; ++row)
-      copy_in(own_part(model.stats, kStatRows, row), units.count, stats_[row]);
+      copy_in(own_part(model.stats, kStatRows, row), units.size(), stats_[row]);
     for (Index row = 0; design_.spiking() && row < kNeuronRows; ++row) {
-      copy_in(own_part(model.neurons, kNeuronRows, row), units.count, neurons_[row]);
+      copy_in(own_part(model.neurons, kNeuronRows, row), units.size(), neurons_[row]);
     }
     for (Index b = 0; b < feed.live; ++b) {
-      for_state(-1,
-                [&](StateRow row, Matrix<Real> m) { feed.read_state(index_, row, b, units.first, units.count, m[b]); });
+      for_state(
+          -1, [&](StateRow row, Matrix<Real> m) { feed.read_state(index_, row, b, units.first, units.size(), m[b]); });
       if (down.data) fill_padded(down[b], design_.fan_in(index_), Real(0));
     }
   }
@@ -51,11 +51,11 @@ class Layer {
   // Writes row b's state after its last step, t - 1, into [StateRow, H].
   void store_state(const Feed<Real>& feed, Index b, Matrix<Real> state) {
     const auto fill = [&](StateRow row, Real value) {
-      write_out(state[row] + units.first, units.count, [&](Index) COLA_LAMBDA { return splat(value); });
+      write_out(state[row] + units.first, units.size(), [&](Index) COLA_LAMBDA { return splat(value); });
     };
     for_state(feed.t - 1, [&](StateRow row, Matrix<Real> m) {
       const bool signal = row >= kStateS && row <= kStateSlope;
-      signal && !feed.scored[b] ? fill(row, 0) : copy_out(m[b], units.count, state[row] + units.first);
+      signal && !feed.scored[b] ? fill(row, 0) : copy_out(m[b], units.size(), state[row] + units.first);
     });
     fill(kStateScored, feed.scored[b]);
     fill(kStateR, 0);
@@ -72,8 +72,8 @@ class Layer {
   void record(const Feed<Real>& feed, const Results& results) const {
     for (Index b = 0; b < feed.live; ++b) {
       const auto place = [&](const Array& array) { return array.at<Real>(index_, feed.t, feed.order[b], units.first); };
-      copy_out(h(feed.t)[b], units.count, place(results.hidden));
-      if (results.potentials) copy_out(v_[b], units.count, place(results.potentials));
+      copy_out(h(feed.t)[b], units.size(), place(results.hidden));
+      if (results.potentials) copy_out(v_[b], units.size(), place(results.potentials));
     }
   }
 
@@ -81,7 +81,7 @@ class Layer {
   void teach(const Feed<Real>& feed, const Settings& settings) {
     const Index live = feed.live;
     const Real* per_w = feed.per_w;
-    for (Index i = 0; i < units.count; i += lanes) {
+    for (Index i = 0; i < units.size(); i += lanes) {
       const Signal<Real> now = now_.column(i);
       const V mu = load(stats_[kStatMu] + i);
       V power{};
@@ -97,14 +97,14 @@ class Layer {
 
   void pass_down(Index live) {
     const Matrix<Real> d = synapses.next_change();
-    for (Index i = 0; i < units.count; i += lanes) scaled_delta(i, c(i), live, d);
+    for (Index i = 0; i < units.size(); i += lanes) scaled_delta(i, c(i), live, d);
     synapses.pass_down(d, live, down);
   }
 
   // `steps` carries the update's sign and undoes the weights' scale.
   void update(const Feed<Real>& feed, const UnitSteps<Real>& steps) {
     const Matrix<Real> change = synapses.next_change();
-    for (Index i = 0; i < units.count; i += lanes) {
+    for (Index i = 0; i < units.size(); i += lanes) {
       scaled_delta(i, c(i) * steps(stats_[kStatSignal] + i, load(power_ + i)), feed.live, change);
     }
     synapses.update(feed);
@@ -113,13 +113,13 @@ class Layer {
 
   void finish(Peak<Real>& weights, Peak<Real>& stats) {
     synapses.finish(weights);
-    for (Index row = 0; row < kStatRows; ++row) stats.see(stats_[row], units.count);
+    for (Index row = 0; row < kStatRows; ++row) stats.see(stats_[row], units.size());
   }
 
   void store_to(const Model& model, Real decay) {
     synapses.store_to(static_cast<Real*>(model.weights[index_]), decay);
     for (Index row = 0; row < kStatRows; ++row)
-      copy_out(stats_[row], units.count, own_part(model.stats, kStatRows, row));
+      copy_out(stats_[row], units.size(), own_part(model.stats, kStatRows, row));
   }
 
  private:

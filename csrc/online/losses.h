@@ -17,7 +17,7 @@ struct Score {
 // Each stage is a loop of its own over the rows, so that the processor overlaps their long chains of dependent
 // operations. `scratch` holds 2 B values.
 template <class Real>
-Score cross_entropy(const Feed<Real>& feed, Matrix<Real> e, Index K, Share counted, Real* scratch) {
+Score cross_entropy(const Feed<Real>& feed, Matrix<Real> e, Index K, Range counted, Real* scratch) {
   using V = Vec<Real>;
   constexpr int lanes = kLanes<Real>;
   const Index live = feed.live, last = round_up(K, lanes) - lanes;
@@ -31,7 +31,7 @@ Score cross_entropy(const Feed<Real>& feed, Matrix<Real> e, Index K, Share count
     top[b] = max_lanes(most);
   }
   double loss = 0;
-  for (Index b = counted.first; b < counted.end(); ++b) {
+  for (Index b = counted.first; b < counted.end; ++b) {
     if (feed.scored[b]) loss += double(feed.w[b]) * (top[b] - e[b][feed.label[b]]);
   }
   for (Index b = 0; b < live; ++b) {
@@ -54,12 +54,12 @@ Score cross_entropy(const Feed<Real>& feed, Matrix<Real> e, Index K, Share count
       power += error * error;
     }
   }
-  for (Index b = counted.first; b < counted.end(); ++b) loss += double(feed.w[b]) * std::log(total[b]);
+  for (Index b = counted.first; b < counted.end; ++b) loss += double(feed.w[b]) * std::log(total[b]);
   return {loss, sum_lanes(power)};
 }
 
 template <class Real>
-Score squared_error(const Feed<Real>& feed, Matrix<Real> e, Index K, Share counted) {
+Score squared_error(const Feed<Real>& feed, Matrix<Real> e, Index K, Range counted) {
   using V = Vec<Real>;
   V loss{}, power{};
   for (Index b = 0; b < feed.live; ++b) {
@@ -70,7 +70,7 @@ Score squared_error(const Feed<Real>& feed, Matrix<Real> e, Index K, Share count
       squares += error * error;
     }
     power += squares;
-    if (b >= counted.first && b < counted.end()) loss += feed.w[b] * squares;
+    if (b >= counted.first && b < counted.end) loss += feed.w[b] * squares;
   }
   return {sum_lanes(loss) / 2.0, sum_lanes(power)};
 }

@@ -18,14 +18,14 @@ template <class Real>
 class Synapses {
  public:
   // With `passes_down`, pass_down will be called, which needs every update applied.
-  Synapses(Workspace& space, const Design& design, const Batch& batch, Index layer, Units units, bool passes_down)
+  Synapses(Workspace& space, const Design& design, const Batch& batch, Index layer, Range units, bool passes_down)
       : units_(units),
         H_(design.H),
         looks_up_(design.tokens && layer == 0),
         spiking_(design.spiking()),
         rows_(looks_up_ ? H_ : design.weight_rows(layer)) {
     if (looks_up_) tokens_ = Tokens<Real>(space, design, batch, units);
-    const Index vectors = ceil_div(units.count, lanes), bytes = rows_ * units.count * sizeof(Real);
+    const Index vectors = ceil_div(units.size(), lanes), bytes = rows_ * units.size() * sizeof(Real);
     // Copying pays through the products that follow; short inference reads the weights where they are.
     const bool brief = !batch.targets && batch.T * batch.B < 16;
 
@@ -33,14 +33,14 @@ class Synapses {
     panel_count_ = ceil_div(vectors, kTileVectors);
     panels_ = space.take<Panel>(panel_count_);
     for (Index p = 0; p < panel_count_; ++p) {
-      const Share share(vectors, p, panel_count_);
-      const Index first = share.first * lanes, stride = share.size * lanes;
-      const Index width = std::min(stride, units.count - first);
+      const Range share = share_of(vectors, p, panel_count_);
+      const Index first = share.first * lanes, stride = share.size() * lanes;
+      const Index width = std::min(stride, units.size() - first);
       panels_[p] = {{brief && width == stride ? nullptr : space.take<Real>(rows_ * stride), stride}, first, width};
     }
     const Index capacity = std::max(batch.B, most_held_);
     for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, rows_ + lanes);
-    if (batch.targets) held_d_ = space.matrix<Real>(capacity, units.count);
+    if (batch.targets) held_d_ = space.matrix<Real>(capacity, units.size());
     if (most_held_) overlap_ = space.matrix<Real>(kMostHeld, kMostHeld);
     if (spiking_) events_ = Events<Real>(space, batch.B, rows_);
   }
@@ -107,7 +107,7 @@ class Synapses {
   void rescale(Real factor) {
     tokens_.rescale(factor);
     for_panels([&](const Panel& panel) { scale_padded(panel.w.data, rows_ * panel.w.stride, factor); });
-    for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], units_.count, factor);
+    for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], units_.size(), factor);
   }
 
   // Applies what is held, and shows `peak` the stored weights.
@@ -154,7 +154,7 @@ class Synapses {
     for (Index i = 0; i < panel.width; ++i) panel.w[units_.first + panel.first + i][i] = 0;
   }
 
-  Units units_;
+  Range units_;
   Index H_;
   bool looks_up_, spiking_;
   Index rows_;  // those that z covers; the others are in tokens_

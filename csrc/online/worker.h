@@ -25,9 +25,6 @@ struct Crew {
   Worker<Real>* workers;
 };
 
-// What the workers do after a step, in rising order of precedence.
-enum class Next { go_on, pause, stop };
-
 template <class Real>
 class alignas(64) Worker {
   static constexpr int lanes = kLanes<Real>;
@@ -40,7 +37,7 @@ class alignas(64) Worker {
         results_(crew.results),
         rank_(rank),
         feed_(space, design_, crew.batch),
-        readout_(space, design_, crew.batch, units_of(rank), settings_.readout_decay),
+        readout_(space, design_, crew.batch, own_units(), settings_.readout_decay),
         layers_(space.take<Layer<Real>>(design_.L)),
         pre_power_(space.take<double>(design_.L)),
         norms_(space.take<double>(kNormPre + design_.L)),
@@ -49,12 +46,13 @@ class alignas(64) Worker {
         peers_(space.take<Peer>(crew.size)),
         shares_(space.take<Shared>(crew.size * design_.L)) {
     for (Index l = 0; l < design_.L; ++l) {
-      new (layers_ + l) Layer<Real>(space, design_, crew.batch, l, units_of(rank), l > 0 || bool(results_.input_grad));
+      new (layers_ + l) Layer<Real>(space, design_, crew.batch, l, own_units(), l > 0 || bool(results_.input_grad));
     }
   }
 
   // Once all workers exist. Copies where the others publish, so that the loop never reads their busy cache lines.
-  void introduce() {
+  void introduce(Worker* workers) {
+    crew_.workers = workers;
     for (int p = 0; p < crew_.size; ++p) {
       const Worker& other = crew_.workers[p];
       peers_[p] = {{other.readout_.term(0), other.readout_.term(1)}, other.notes_};
@@ -98,11 +96,11 @@ class alignas(64) Worker {
     if (results_.hidden) layer.record(feed_, results_);
   }
 
-  // Tells the others, with this worker's term of the outputs, what it wants to do next.
-  void publish(Next wish) {
+  // Tells the others, with this worker's term of the outputs, whether it has met bad input.
+  void publish() {
     readout_.forward(feed_, layers_[design_.L - 1].h(feed_.t));
     const bool measured = design_.normalized && feed_.scored_count;
-    notes_[feed_.t & 1] = {measured ? readout_.power(feed_) : 0, feed_.bad() ? Next::stop : wish};
+    notes_[feed_.t & 1] = {measured ? readout_.power(feed_) : 0, feed_.bad()};
   }
 
   // |z|^2 for the step size. Where z stops after h, a token and the bias add 1 each.
@@ -112,19 +110,20 @@ class alignas(64) Worker {
     pre_power_[l] = scored_power(feed_, z_, columns) + (columns == design_.H ? 2 * feed_.scored_count : 0);
   }
 
-  // Sums the workers' terms into the outputs. All workers return the same.
-  Next read_out() {
-    const Share rows = feed_.scored_count ? Share(feed_.live, 0, 1) : own_rows();
-    Next next = Next::go_on;
+  // Sums the workers' terms into the outputs. All workers return the same: false after bad input.
+  bool read_out() {
+    const Range rows = feed_.scored_count ? share_of(feed_.live, 0, 1) : own_rows();
+    bool bad = false;
     post_power_ = feed_.scored_count;
     for (int p = 0; p < crew_.size; ++p) {
-      readout_.add_term(peers_[p].term[feed_.t & 1], rows.first, rows.end(), scale_, p == 0);
+      readout_.add_term(peers_[p].term[feed_.t & 1], rows.first, rows.end, scale_, p == 0);
       const Note& note = peers_[p].notes[feed_.t & 1];
-      post_power_ += note.post_power, next = std::max(next, note.next);
+      post_power_ += note.post_power;
+      bad |= note.bad;
     }
     if (results_.outputs)
       for_own_rows([&](Index b) { copy_out(readout_.e[b], design_.K, row_of(results_.outputs, b)); });
-    return next;
+    return !bad;
   }
 
   void compare() {
@@ -140,7 +139,7 @@ class alignas(64) Worker {
       readout_.pass_down(feed_.live, scale_, g);
     } else {
       for (Index b = 0; b < feed_.live; ++b) {
-        for (Index i = 0; i < layer.units.count; i += lanes)
+        for (Index i = 0; i < layer.units.size(); i += lanes)
           store(g[b] + i, passed_down(l + 1, b, layer.units.first + i));
       }
     }
@@ -182,10 +181,10 @@ class alignas(64) Worker {
     for (Index l = 0; l < design_.L; ++l) layers_[l].store_to(crew_.target, scale_ - 1);
     readout_.store_to(crew_.target, scale_ - 1);
     if (results_.input_grad) {
-      const Share part(crew_.batch.T * crew_.batch.B * design_.D, rank_, crew_.size);
+      const Range part = share_of(crew_.batch.T * crew_.batch.B * design_.D, rank_, crew_.size);
       Real* grad = results_.input_grad.template at<Real>();
       const Real per_weight = 1 / weight();
-      for (Index i = part.first; i < part.end(); ++i) grad[i] *= per_weight;
+      for (Index i = part.first; i < part.end; ++i) grad[i] *= per_weight;
     }
     if (rank_ == 0) {
       std::copy_n(norms_, kNormPre + design_.L, static_cast<Real*>(crew_.target.norms));
@@ -197,29 +196,26 @@ class alignas(64) Worker {
  private:
   struct alignas(64) Note {
     double post_power;
-    Next next;
+    bool bad;
   };
   struct Peer {
     Matrix<Real> term[2];
     const Note* notes;
   };
   struct Shared {
-    Units units;
+    Range units;
     Matrix<Real> h[2], down;
   };
 
-  Units units_of(int rank) const {
-    const Share share(ceil_div(design_.H, lanes), rank, crew_.size);
-    return {share.first * lanes, std::min(share.end() * lanes, design_.H) - share.first * lanes};
-  }
+  Range own_units() const { return units_of(design_.H, rank_, crew_.size, lanes); }
 
   // The live rows whose results this worker writes.
-  Share own_rows() const { return Share(feed_.live, rank_, crew_.size); }
+  Range own_rows() const { return share_of(feed_.live, rank_, crew_.size); }
 
   template <class Each>
   void for_own_rows(Each each) const {
-    const Share rows = own_rows();
-    for (Index b = rows.first; b < rows.end(); ++b) each(b);
+    const Range rows = own_rows();
+    for (Index b = rows.first; b < rows.end; ++b) each(b);
   }
 
   Real* row_of(const Array& result, Index b) const { return result.at<Real>(feed_.t, feed_.order[b]); }
@@ -246,7 +242,7 @@ class alignas(64) Worker {
     for (int p = 0; p < crew_.size; ++p) {
       const Shared& shared = shares_[l * crew_.size + p];
       const Matrix<Real> h = shared.h[t & 1], part = to.from(0, shared.units.first);
-      const Index count = round_up(shared.units.count, lanes);
+      const Index count = round_up(shared.units.size(), lanes);
       for (Index b = 0; b < feed_.live; ++b) copy_in(h[b], count, part[b]);
     }
   }
@@ -272,7 +268,7 @@ class alignas(64) Worker {
 
   double weight() const { return feed_.total_weight > 0 ? feed_.total_weight : 1; }
 
-  const Crew<Real> crew_;
+  Crew<Real> crew_;
   const Design& design_;
   const Settings settings_;
   const Results& results_;

@@ -15,14 +15,14 @@ struct Tracked {
 };
 
 template <class Real>
-class ColaScan {
+class alignas(64) ColaScan {
  public:
   ColaScan(Workspace& space, const Seat& seat, const Signals<Real>& signals, const Tracked<Real>& tracked,
            bool with_weights)
       : signals_(signals),
         tracked_(tracked),
         seat_(seat),
-        units_(units_of<Real>(signals.layer.H, seat.rank, seat.size)),
+        units_(units_of(signals.layer.H, seat.rank, seat.size, kLanes<Real>)),
         stats_(space.matrix<Real>(rnn::kGainRows, units_.size())),
         paired_(space.take<Index>(signals.layer.B)),
         was_scored_(space.take<bool>(signals.layer.B)),
@@ -43,7 +43,7 @@ class ColaScan {
       if (signals_.job.track) track(k);
       pass_on(k);
       std::swap(now_, prev_);
-      if (!seat_.go_on(signals_.steps.live(k) * weights_.operations_per_row())) return;
+      if (!seat_.watch.go_on(signals_.steps.live(k) * weights_.operations_per_row())) return;
     }
     weights_.finish();
     for (int row = 0; row < rnn::kGainRows; ++row) {

@@ -28,68 +28,33 @@ struct Direction {
   rnn::Steps steps = layer.steps(index);
   Matrix<Real> w_xh = matrix_of<Real>(layer.weights[index].xh), w_hh = matrix_of<Real>(layer.weights[index].hh);
   Matrix<Real> h_0 = matrix_of<Real>(layer.h_0[index]);  // no data for zeros
-  Matrix<Real> h = {layer.outputs.template at<Real>() + index * layer.H, layer.directions * layer.H};  // [N, H]
+  Matrix<Real> h = {layer.outputs.template at<Real>() + index * layer.H, layer.directions* layer.H};  // [N, H]
 };
 
-// One thread's place in a team.
+// One part's place in a team.
 struct Seat {
   int rank, size;
-  Barrier& barrier;
   Watch& watch;
-
-  // Called after about `operations` arithmetic operations. False once Ctrl-C has ended the call.
-  bool go_on(double operations) const {
-    if (rank == 0) watch.poll(operations);
-    return !watch.stopped();
-  }
-
-  // As go_on, after waiting for the others. One that leaves arrives once more, for any who have not seen the stop yet.
-  bool go_on_together(double operations) const {
-    if (rank == 0) watch.poll(operations);
-    barrier.sync(rank);
-    if (!watch.stopped()) return true;
-    barrier.arrive(rank);
-    return false;
-  }
 };
 
-// Builds a Worker(space, seat, arguments...) for each thread, where that may still throw, and then runs them all.
+// Builds a Worker(space, seat, arguments...) for each part.
 template <class Worker, class... Arguments>
-void run_workers(int size, Workspace& space, Watch& watch, const Arguments&... arguments) {
+Worker* make_workers(int size, Workspace& space, Watch& watch, const Arguments&... arguments) {
+  return space.per_part(size, [&](int part) { return Worker(space, Seat{part, size, watch}, arguments...); });
+}
+
+// Runs workers that never wait for each other.
+template <class Worker, class... Arguments>
+void run_workers(int size, const Runtime& runtime, Workspace& space, Watch& watch, const Arguments&... arguments) {
   if (watch.stopped()) return;
-  struct alignas(Workspace::kLine) Padded {
-    Worker worker;
-  };
-  Barrier barrier(size);
-  Padded* team = space.take<Padded>(size);
-  for (int rank = 0; rank < size; ++rank) {
-    new (team + rank) Padded{Worker(space, Seat{rank, size, barrier, watch}, arguments...)};
-  }
-  int granted = size;
-  run_team(size, [&](int rank, int actual) {
-    if (actual == size) team[rank].worker.run();
-    if (rank == 0) granted = actual;
-  });
-  if (granted != size) run_workers<Worker>(granted, space, watch, arguments...);
+  Worker* workers = make_workers<Worker>(size, space, watch, arguments...);
+  Team(size, runtime, watch).each([&](int part) { workers[part].run(); });
 }
 
 // `work` counts vector multiply-adds. A thread must get this many to be worth waking.
 inline int team_size(double work, Index most, const Runtime& runtime) {
   constexpr double kLeastPerCall = 20000;
   return runtime.team_size(work / kLeastPerCall, most);
-}
-
-struct Range {
-  Index first, end;
-
-  Index size() const { return end - first; }
-};
-
-// A seat's share of H units, in whole vectors.
-template <class Real>
-Range units_of(Index H, int rank, int size) {
-  const Share share(ceil_div(H, kLanes<Real>), rank, size);
-  return {share.first * kLanes<Real>, std::min(H, share.end() * kLanes<Real>)};
 }
 
 }  // namespace cola::COLA_ISA

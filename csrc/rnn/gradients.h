@@ -7,20 +7,20 @@
 namespace cola::COLA_ISA {
 
 template <class Real>
-class Gradients {
+class alignas(64) Gradients {
  public:
   Gradients(Workspace& space, const Seat& seat, const Signals<Real>& signals, bool with_weights)
       : signals_(signals),
         layer_(signals.layer),
         seat_(seat),
-        units_(layer_.H, seat.rank, seat.size),
-        rows_(layer_.N(), seat.rank, seat.size),
-        w_xh_(space, signals.w_xh, layer_.H, signals.job.input_grad ? layer_.D : 0, false, rows_.size),
-        w_hh_(space, signals.w_hh.from(0, units_.first), layer_.H, signals.job.h_0_grad ? units_.size : 0, false,
+        units_(share_of(layer_.H, seat.rank, seat.size)),
+        rows_(share_of(layer_.N(), seat.rank, seat.size)),
+        w_xh_(space, signals.w_xh, layer_.H, signals.job.input_grad ? layer_.D : 0, false, rows_.size()),
+        w_hh_(space, signals.w_hh.from(0, units_.first), layer_.H, signals.job.h_0_grad ? units_.size() : 0, false,
               layer_.B),
-        weights_(space, signals, {units_.first, units_.end()}, with_weights),
+        weights_(space, signals, units_, with_weights),
         with_weights_(with_weights),
-        block_(space.matrix<Real>(kBlockRows, std::max(layer_.D, units_.size))) {}
+        block_(space.matrix<Real>(kBlockRows, std::max(layer_.D, units_.size()))) {}
 
   void run() {
     if (with_weights_) of_weights();
@@ -36,7 +36,7 @@ class Gradients {
     for (Index k = 0; k < steps.T; ++k) {
       const Matrix<Real> delta = signals_.delta.from(steps.start(k), units_.first);
       for (Index b = 0; b < steps.live(k); ++b) weights_.add(k, b, delta[b]);
-      if (!seat_.go_on(steps.live(k) * weights_.operations_per_row())) return;
+      if (!seat_.watch.go_on(steps.live(k) * weights_.operations_per_row())) return;
     }
     weights_.finish();
   }
@@ -44,7 +44,8 @@ class Gradients {
   // The second direction adds to what the first has left.
   void of_inputs() {
     const Matrix<Real> grad{signals_.job.input_grad.template at<Real>(), layer_.D};
-    project(signals_.delta.from(rows_.first), rows_.size, w_xh_, grad.from(rows_.first), layer_.D, signals_.index == 1);
+    project(signals_.delta.from(rows_.first), rows_.size(), w_xh_, grad.from(rows_.first), layer_.D,
+            signals_.index == 1);
   }
 
   void of_first_state() {
@@ -52,13 +53,13 @@ class Gradients {
     const Matrix<Real> grad = matrix_of<Real>(signals_.job.h_0_grad[signals_.index]).from(0, units_.first);
     for (Index k = 0; k < steps.T; ++k) {
       const Index carried = steps.live(k - 1), joining = steps.live(k) - carried;
-      project(signals_.delta.from(steps.start(k) + carried), joining, w_hh_, grad.from(carried), units_.size, false);
+      project(signals_.delta.from(steps.start(k) + carried), joining, w_hh_, grad.from(carried), units_.size(), false);
     }
   }
 
   // out (+)= delta w, for a caller's matrix.
   void project(Matrix<Real> delta, Index rows, Operand<Real>& w, Matrix<Real> out, Index width, bool add) {
-    for (Index first = 0; first < rows && seat_.go_on(2.0 * kBlockRows * layer_.H * width); first += kBlockRows) {
+    for (Index first = 0; first < rows && seat_.watch.go_on(2.0 * kBlockRows * layer_.H * width); first += kBlockRows) {
       const Index count = std::min(kBlockRows, rows - first);
       for (Index i = 0; i < count; ++i)
         add ? copy_in(out[first + i], width, block_[i]) : fill_padded(block_[i], width, Real(0));
@@ -70,7 +71,7 @@ class Gradients {
   const Signals<Real>& signals_;
   const rnn::Layer& layer_;
   Seat seat_;
-  Share units_, rows_;
+  Range units_, rows_;
   Operand<Real> w_xh_, w_hh_;
   WeightGradient<Real> weights_;
   bool with_weights_;

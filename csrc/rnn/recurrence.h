@@ -37,27 +37,17 @@ class Part {
   static constexpr Index kMostRows = 96;  // at a time, so that a step's operands stay in the cache
 
   const Range rows, units;
+  const Index groups;  // of rows; each goes through all steps before the next starts
 
   Part(const rnn::Layer& layer, const Seat& seat, bool by_units)
       : rows(by_units ? Range{0, layer.B}
                       : Range{boundary(layer, seat.rank, seat.size), boundary(layer, seat.rank + 1, seat.size)}),
-        units(by_units ? units_of<Real>(layer.H, seat.rank, seat.size) : Range{0, layer.H}),
-        seat_(seat),
-        by_units_(by_units),
-        per_row_(2.0 * (layer.H + layer.D) * units.size()) {}
+        units(by_units ? units_of(layer.H, seat.rank, seat.size, kLanes<Real>) : Range{0, layer.H}),
+        groups(ceil_div(rows.size(), kMostRows)) {}
 
-  // Calls scan(group of rows) until that returns false.
-  template <class Scan>
-  void for_groups(Scan scan) const {
-    const Index groups = ceil_div(rows.size(), kMostRows);
-    for (Index group = 0; group < groups; ++group) {
-      const Share share(rows.size(), group, groups);
-      if (!scan(Range{rows.first + share.first, rows.first + share.end()})) return;
-    }
-  }
-
-  bool end_step(Index live) const {
-    return by_units_ ? seat_.go_on_together(live * per_row_) : seat_.go_on(live * per_row_);
+  Range group(Index index) const {
+    const Range share = share_of(rows.size(), index, groups);
+    return {rows.first + share.first, rows.first + share.end};
   }
 
  private:
@@ -71,10 +61,6 @@ class Part {
     }
     return b;
   }
-
-  Seat seat_;
-  bool by_units_;
-  double per_row_;
 };
 
 // Those of `rows` that step k holds.
@@ -83,7 +69,7 @@ inline Range live_rows(const rnn::Steps& steps, Index k, Range rows) {
 }
 
 template <class Real>
-class ForwardScan {
+class alignas(64) ForwardScan {
  public:
   ForwardScan(Workspace& space, const Seat& seat, const Direction<Real>& d, Matrix<Real> h_n, bool by_units)
       : d_(d),
@@ -94,31 +80,32 @@ class ForwardScan {
         u_(space.matrix<Real>(kMostRows, d.layer.D)),
         x_(space.matrix<Real>(kMostRows + 2, part_.units.size())) {}
 
-  void run() {
-    const Index width = part_.units.size();
-    const Matrix<Real> bias = x_.from(kMostRows);
-    fill_padded(bias[0], width, Real(0));
-    for (const Array& given : d_.layer.weights[d_.index].bias) {
-      if (!given) break;
-      for_vectors(given.at<Real>(part_.units.first), width,
-                  [&](Index i, Vec<Real> b) COLA_LAMBDA { store(bias[0] + i, load(bias[0] + i) + b); });
+  Index steps() const { return part_.groups * d_.steps.T; }
+
+  void advance(Index n) {
+    const Index k = n % d_.steps.T;
+    const Range group = part_.group(n / d_.steps.T), rows = live_rows(d_.steps, k, group);
+    if (n == 0) sum_biases();
+    if (k == 0 || k == projected_) {
+      projected_ = project_inputs(k, group, x_[kMostRows]);
+      next_x_ = x_;
     }
-    part_.for_groups([&](Range group) {
-      for (Index k = 0; k < d_.steps.T;) {
-        const Index end = project_inputs(k, group, bias[0]);
-        for (Matrix<Real> x = x_; k < end; ++k) {
-          const Range rows = live_rows(d_.steps, k, group);
-          step(k, rows, x);
-          if (!part_.end_step(rows.size())) return false;
-          x = x.from(rows.size());
-        }
-      }
-      return true;
-    });
+    step(k, rows, next_x_);
+    next_x_ = next_x_.from(rows.size());
   }
 
  private:
   static constexpr Index kMostRows = Part<Real>::kMostRows;
+
+  void sum_biases() {
+    Real* bias = x_[kMostRows];
+    fill_padded(bias, part_.units.size(), Real(0));
+    for (const Array& given : d_.layer.weights[d_.index].bias) {
+      if (!given) break;
+      for_vectors(given.at<Real>(part_.units.first), part_.units.size(),
+                  [&](Index i, Vec<Real> b) COLA_LAMBDA { store(bias + i, load(bias + i) + b); });
+    }
+  }
 
   // x = W_xh u + b, for as many steps from k on as fit. Returns the step after them.
   Index project_inputs(Index k, Range group, const Real* bias) {
@@ -155,11 +142,12 @@ class ForwardScan {
   Part<Real> part_;
   Matrix<Real> h_n_;
   Operand<Real> w_xh_, w_hh_;
-  Matrix<Real> u_, x_;
+  Matrix<Real> u_, x_, next_x_;
+  Index projected_ = 0;  // the first step that x_ does not hold
 };
 
 template <class Real>
-class BpttScan {
+class alignas(64) BpttScan {
  public:
   BpttScan(Workspace& space, const Seat& seat, const Signals<Real>& signals, bool by_units)
       : signals_(signals),
@@ -167,15 +155,11 @@ class BpttScan {
         w_hh_(space, signals.w_hh.from(0, part_.units.first), signals.layer.H, part_.units.size(), false,
               signals.layer.N()) {}
 
-  void run() {
-    part_.for_groups([&](Range group) {
-      for (Index k = signals_.steps.T - 1; k >= 0; --k) {
-        const Range rows = live_rows(signals_.steps, k, group);
-        step(k, rows);
-        if (!part_.end_step(rows.size())) return false;
-      }
-      return true;
-    });
+  Index steps() const { return part_.groups * signals_.steps.T; }
+
+  void advance(Index n) {
+    const Index T = signals_.steps.T, k = T - 1 - n % T;
+    step(k, live_rows(signals_.steps, k, part_.group(n / T)));
   }
 
  private:
@@ -198,5 +182,25 @@ class BpttScan {
   Part<Real> part_;
   Operand<Real> w_hh_;
 };
+
+template <class Scan, class Real, class... Arguments>
+void run_scan(const rnn::Layer& layer, const Split<Real>& split, const Runtime& runtime, Workspace& space, Watch& watch,
+              const Arguments&... arguments) {
+  const Team team(split.threads, runtime, watch);
+  Scan* scans = make_workers<Scan>(team.parts, space, watch, arguments..., split.by_units);
+  const double per_row = 2.0 * (layer.H + layer.D) * layer.H;
+  const double per_step = per_row * std::min(layer.B, Part<Real>::kMostRows) / team.parts;
+  if (split.by_units) {
+    team.loop(per_step, [&](Thread& thread, Index n) {
+      thread.each([&](int part) { scans[part].advance(n); });
+      return n + 1 < scans[thread.parts.first].steps();
+    });
+  } else {
+    const auto work = [&](int part) {
+      for (Index n = 0; n < scans[part].steps() && watch.go_on(per_step); ++n) scans[part].advance(n);
+    };
+    team.each(work, per_row * layer.N());
+  }
+}
 
 }  // namespace cola::COLA_ISA

@@ -1,4 +1,4 @@
-// What the SLP kernels share: scratch matrices, teams of threads and loops over a row.
+// What the SLP kernels share: scratch matrices, the number of threads and the matrix that is written.
 #pragma once
 
 #include <sys/mman.h>
@@ -45,57 +45,22 @@ class Rows {
   Element* data_;
 };
 
-struct Columns {
-  Index begin, end;
-  Index size() const { return end - begin; }
-};
-
 // The address may lie outside any array.
 template <class Element>
 COLA_INLINE void prefetch(const Element* row, Index j) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + j * sizeof(Element)));
 }
 
-// One thread's place among those that share a job.
-struct Team {
-  int rank = 0, size = 1;
-  Barrier* barrier = nullptr;
-
-  Index begin(Index count) const { return count * rank / size; }
-  Index end(Index count) const { return count * (rank + 1) / size; }
-  void sync() const {
-    if (size > 1) barrier->sync(rank);
-  }
-};
-
 // A thread pays for itself from about this many matrix entries.
 inline int threads_for(const Runtime& runtime, Index entries) {
   return runtime.team_size(entries / 32768, runtime.threads);
 }
 
+// Calls work(part, range) for the parts of [0, count).
 template <class Work>
-void work_together(int threads, Work work) {
-  Barrier barrier(threads);
-  // One copy of the code, so that one thread and many round alike.
-  run_team(threads, [&](int rank, int size) __attribute__((noinline)) {
-    if (size == threads || rank == 0) work(Team{rank, size == threads ? size : 1, &barrier});
-  });
-}
-
-// How a loop body reads and writes a row that has no padding.
-template <class Real, bool kWhole>
-struct Access {
-  Index count = kLanes<Real>;
-  COLA_INLINE Vec<Real> get(const Real* from) const { return kWhole ? load(from) : load_first(from, count); }
-  COLA_INLINE void put(Real* to, Vec<Real> value) const { kWhole ? store(to, value) : store_first(to, value, count); }
-};
-
-// body(j, access) for j = 0, kLanes, ... below n.
-template <class Real, class Body>
-COLA_INLINE void sweep(Index n, Body body) {
-  Index j = 0;
-  for (; j + kLanes<Real> <= n; j += kLanes<Real>) body(j, Access<Real, true>{});
-  if (j < n) body(j, Access<Real, false>{n - j});
+void share_out(Index count, int parts, const Runtime& runtime, Work work) {
+  Watch watch(runtime);
+  Team(parts, runtime, watch).each([&](int part) { work(part, share_of(count, part, parts)); });
 }
 
 // Takes the result of a comparison.

@@ -23,10 +23,11 @@ inline void sums_to_gains(const Rows<double>& sums, Index count, const Side& sid
 template <class Real>
 class Gain {
  public:
-  Gain(Index m, Index n, Columns own, const Rule& rule, const double* column_gain)
+  Gain(Index m, Index n, Range own, const Rule& rule, const double* column_gain, int parts)
       : m_(m),
         n_(n),
         chunks_(ceil_div(m, kChunk)),
+        parts_(parts),
         own_(own),
         rule_(rule),
         column_gain_(column_gain),
@@ -36,14 +37,27 @@ class Gain {
         factors_(3, n) {}
 
   template <class Source, class Check>
-  void run(Source source, Check check, const Target<Real> target, const Team& team) {
-    const Index first = team.begin(chunks_) * kChunk, last = std::min(team.end(chunks_) * kChunk, m_), n = n_;
+  void run(Source source, Check check, const Target<Real>& target, Thread& thread) {
+    thread.each([&](int part) { sum_lines(source, check, part); });
+    thread.sync();
+    if (thread.parts.first == 0) find_factors();
+    thread.sync();
+    thread.each([&](int part) { scale(source, target, part); });
+  }
+
+ private:
+  static constexpr Index kChunk = 64;
+
+  template <class Source, class Check>
+  void sum_lines(Source source, Check check, int part) {
+    const auto [first, last] = units_of(m_, part, parts_, kChunk);
+    const Index n = n_;
     const bool post_ltp = rule_.post.ltp;
     for (Index i = first; i < last; ++i) {
       Real *ltp = chunk_sums_[i / kChunk * 2], *ltd = chunk_sums_[i / kChunk * 2 + 1];
       if (i % kChunk == 0) std::fill_n(ltp, 2 * chunk_sums_.stride(), Real());
       Vec<Real> row_ltp{}, row_ltd{};
-      const Real* row = source(i, Columns{0, n});
+      const Real* row = source(part, i, Range{0, n});
       if (row) {
         sweep<Real>(n, [&](Index j, auto access) COLA_LAMBDA {
           const Vec<Real> x = access.get(row + j), up = vmax(Vec<Real>{}, x), down = up - x;
@@ -55,14 +69,17 @@ class Gain {
       rows_[0][i] = sum_lanes(row_ltp), rows_[1][i] = sum_lanes(row_ltd);
       if (!(rows_[0][i] + rows_[1][i] < kLargestValue / 2)) check(row);
     }
-    team.sync();
-    if (team.rank == 0) find_factors();
-    team.sync();
-    const Real *column_ltp = factors_[0] + own_.begin, *column_ltd = factors_[1] + own_.begin;
+  }
+
+  template <class Source>
+  void scale(Source source, const Target<Real> target, int part) {
+    const auto [first, last] = units_of(m_, part, parts_, kChunk);
+    const Index n = n_;
+    const Real *column_ltp = factors_[0] + own_.first, *column_ltd = factors_[1] + own_.first;
     for (Index i = last - 1; i >= first; --i) {  // backwards, while the last rows are still in the cache
-      const Real* row = source(i, own_);
+      const Real* row = source(part, i, own_);
       if (!row && target.unchanged_by_zeros()) continue;
-      row = row ? row + own_.begin : factors_[2];
+      row = row ? row + own_.first : factors_[2];
       const Real row_ltp = Real(1 + rows_[0][i]), row_ltd = Real(1 + rows_[1][i]);
       Real* out = target[i];
       sweep<Real>(own_.size(), [&](Index j, auto access) COLA_LAMBDA {
@@ -73,9 +90,6 @@ class Gain {
       });
     }
   }
-
- private:
-  static constexpr Index kChunk = 64;
 
   void find_factors() {
     columns_.clear();
@@ -89,8 +103,8 @@ class Gain {
     for (int sign = 0; sign < 2; ++sign) std::copy_n(columns_[sign], n_, factors_[sign]);
   }
 
-  Index m_, n_, chunks_;
-  Columns own_;
+  Index m_, n_, chunks_, parts_;
+  Range own_;
   Rule rule_;
   const double* column_gain_;
   Rows<double> rows_, columns_;

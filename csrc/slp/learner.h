@@ -15,18 +15,17 @@ namespace cola::COLA_ISA::slp {
 template <class Real>
 class Exchange {
  public:
-  Exchange(const NetworkJob& job, const Runtime& runtime, int threads)
+  Exchange(const NetworkJob& job, int parts)
       : batch(std::min(job.batch_size, job.order.shape[0])),
+        parts(parts),
         steps_(current_steps(job)),
-        threads_(threads),
-        currents_(2 * threads * steps_, job.output.weight.shape[0]),
+        currents_(2 * parts * steps_, job.output.weight.shape[0]),
         hidden_(3 * batch, job.output.weight.shape[0]),
-        output_(2 * batch, job.output.weight.shape[1]),
-        watch_(runtime) {}
+        output_(2 * batch, job.output.weight.shape[1]) {}
 
   // Two sets take turns, so that a round can be filled while the last one is simulated.
   Real* currents(Index round, Index member) const {
-    return currents_[(threads_ > 1 ? round % 2 * threads_ + member : 0) * steps_];
+    return currents_[(parts > 1 ? round % 2 * parts + member : 0) * steps_];
   }
   Rates<Real> free(Index b) const { return {hidden_[3 * b], output_[2 * b]}; }
   Rates<Real> taught(Index b) const { return {hidden_[3 * b + 1], output_[2 * b + 1]}; }
@@ -37,30 +36,22 @@ class Exchange {
     for (const Real* at = hidden_[3 * b]; at < hidden_[3 * b + 3]; at += 64 / sizeof(Real)) __builtin_prefetch(at, 1);
   }
 
-  // The barrier of a round. After Ctrl-C it is false, in the same round for all.
-  bool meet(Index round, double operations, const Team& team) {
-    if (team.rank == 0 && (watch_.poll(operations), watch_.stopped())) last_round_ = round;
-    team.sync();
-    return round < last_round_;
-  }
-  bool finished() const { return !watch_.stopped(); }
-
   const Index batch;
+  const int parts;
 
  private:
-  Index steps_, threads_;
+  Index steps_;
   Rows<Real> currents_, hidden_, output_;
-  std::atomic<Index> last_round_{INT64_MAX};
-  alignas(128) Watch watch_;
 };
 
 template <class Real>
 class alignas(128) Learner {
  public:
   // Without `in_place` it works on a copy of its columns, whose rows are aligned and share no cache line.
-  Learner(const NetworkJob& job, Exchange<Real>& shared, Columns own, bool in_place)
+  Learner(const NetworkJob& job, Exchange<Real>& shared, int part, Range own, bool in_place)
       : job_(job),
         shared_(shared),
+        part_(part),
         inputs_(job.inputs.shape[1]),
         own_(own),
         copy_(in_place ? 0 : inputs_ + 1, round_up(own.size(), 32) + 16,
@@ -77,11 +68,32 @@ class alignas(128) Learner {
         slp1_(inputs_, w2_.hidden, own, job.hidden.rule, job.hidden.mask),
         slp2_(w2_.outputs, w2_.hidden, {0, w2_.hidden}, job.output.rule.transposed(), transposed(job.output.mask)) {}
 
-  void run(const Team& team) {
+  void copy_in() {
     pair_rows([&](Real* user, Real* mine) { std::copy_n(user, own_.size(), mine); });
-    learn(team);
+  }
+
+  // A round takes one sample for each part, from sample b of the batch on.
+  void present_round(Index round, Range batch, Index b) {
+    if (shared_.parts > 1 && b + part_ < batch.size()) shared_.claim(b + part_);
+    for (Index member = 0; member < shared_.parts && b + member < batch.size(); ++member) {
+      present(batch.first + b + member, b + member, shared_.currents(round, member));
+    }
+  }
+
+  void simulate_round(Index round, Range batch, Index b) {
+    if (b + part_ < batch.size()) simulate(batch.first + b + part_, b + part_, shared_.currents(round, part_));
+  }
+
+  void update(Range batch) {
+    const double scale = *job_.lr_scale.at<double>(batch.first / shared_.batch);
+    update_hidden(batch.size(), job_.hidden.lr * scale);
+    update_output(batch.size(), job_.output.lr * scale);
+    if (part_ == 0) *job_.seen.at<Index>() += batch.size();
+  }
+
+  void copy_out() {
     pair_rows([&](Real* user, Real* mine) { std::copy_n(mine, own_.size(), user); });
-    if (team.rank == 0) w2_.write(job_.output);
+    if (part_ == 0) w2_.write(job_.output);
   }
 
  private:
@@ -93,35 +105,15 @@ class alignas(128) Learner {
   template <class Copy>
   void pair_rows(Copy copy) const {
     if (w1_.weight != copy_[0]) return;
-    for (Index i = 0; i < inputs_; ++i) copy(job_.hidden.weight.at<Real>(i, own_.begin), copy_[i]);
-    copy(job_.hidden.bias.at<Real>(own_.begin), w1_.bias);
-  }
-
-  void learn(const Team& team) {
-    const Index samples = job_.order.shape[0];
-    for (Index first = 0, round = 0; first < samples; first += shared_.batch) {
-      const Index size = std::min(shared_.batch, samples - first);
-      for (Index b = 0; b < size; b += team.size, ++round) {
-        if (team.size > 1 && b + team.rank < size) shared_.claim(b + team.rank);
-        for (Index member = 0; member < team.size && b + member < size; ++member) {
-          present(first + b + member, b + member, shared_.currents(round, member));
-        }
-        if (!shared_.meet(round, sample_cost(job_), team)) return;
-        if (b + team.rank < size) simulate(first + b + team.rank, b + team.rank, shared_.currents(round, team.rank));
-      }
-      team.sync();
-      const double scale = *job_.lr_scale.at<double>(first / shared_.batch);
-      update_hidden(size, job_.hidden.lr * scale);
-      update_output(size, job_.output.lr * scale);
-      if (team.rank == 0) *job_.seen.at<Index>() += size;
-    }
+    for (Index i = 0; i < inputs_; ++i) copy(job_.hidden.weight.at<Real>(i, own_.first), copy_[i]);
+    copy(job_.hidden.bias.at<Real>(own_.first), w1_.bias);
   }
 
   void present(Index position, Index b, Real* currents) {
     for (Index i = 0; position + 1 < job_.order.shape[0] && i < inputs_; i += 16) {
       __builtin_prefetch(job_.inputs.at<char>(*job_.order.at<Index>(position + 1), i), 0, 2);
     }
-    phases_.present(*job_.order.at<Index>(position), position, w1_, currents + own_.begin);
+    phases_.present(*job_.order.at<Index>(position), position, w1_, currents + own_.first);
     const Encoder& encoder = phases_.encoder();
     const Index slots = lit_counts_[b] = encoder.slots();
     const float* amounts = job_.spiking ? encoder.spike_counts() : encoder.values();
@@ -143,16 +135,18 @@ class alignas(128) Learner {
   Real step(double lr) const { return Real(lr / (job_.spiking ? 1 : kNudge) / double(job_.batch_size)); }
 
   void apply(Propagation<Real>& slp, const OuterSum<Real>& dw, Real* weight, Index stride, double lr) {
-    const auto source = [&](Index i, Columns columns) {
-      return dw.empty(i) ? nullptr : dw.row(i, {columns.begin, round_up(columns.end, 16)}, row_[0]);
+    const auto source = [&](Index i, Range columns) {
+      return dw.empty(i) ? nullptr : dw.row(i, {columns.first, round_up(columns.end, 16)}, row_[0]);
     };
-    slp.run(source, [](const Real*) {}, {weight, stride, true, Real(1 - lr * job_.weight_decay)}, Team{});
+    Thread alone;
+    slp.run(
+        source, [](const Real*) {}, {weight, stride, true, Real(1 - lr * job_.weight_decay)}, alone);
   }
 
   void update_hidden(Index size, double lr) {
     const Real step = this->step(lr);
     for (Index b = 0; b < size; ++b) {
-      const Real* change = shared_.hidden_change(b) + own_.begin;
+      const Real* change = shared_.hidden_change(b) + own_.first;
       sweep<Real>(own_.size(), [&](Index j, auto access) COLA_LAMBDA {
         access.put(w1_.bias + j, access.get(w1_.bias + j) + step * load(change + j));
       });
@@ -193,8 +187,9 @@ class alignas(128) Learner {
 
   const NetworkJob& job_;
   Exchange<Real>& shared_;
+  const int part_;
   const Index inputs_;
-  const Columns own_;
+  const Range own_;
   const Rows<Real> copy_;
   const Panel<Real> w1_;
   OutputLayer<Real> w2_;

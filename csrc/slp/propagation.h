@@ -13,31 +13,32 @@ template <class Real>
 class Propagation {
  public:
   // `mask` is absent, or [m, n] with any strides.
-  Propagation(Index m, Index n, Columns own, const Rule& rule, const Array& mask, int threads = 1,
+  Propagation(Index m, Index n, Range own, const Rule& rule, const Array& mask, int parts = 1,
               const double* column_gain = nullptr)
-      : masked_(mask), mask_(mask ? m : 0, n), rows_(mask ? threads : 0, n) {
+      : masked_(mask), mask_(mask ? m : 0, n), rows_(mask ? parts : 0, n) {
     for (Index i = 0; mask && i < m; ++i) read_row(mask.at<char>(i), mask.type, mask.stride[1], n, mask_[i]);
     if (rule.form == Form::gain) {
-      gain_.emplace(m, n, own, rule, column_gain);
+      gain_.emplace(m, n, own, rule, column_gain, parts);
     } else {
-      spread_.emplace(m, n, own, rule, mask ? &mask_ : nullptr, threads);
+      spread_.emplace(m, n, own, rule, mask ? &mask_ : nullptr, parts);
     }
   }
 
   // source(i, columns) is row i of dW, valid at least in those columns, or null for zeros. check(row) sees at least
-  // each row that holds a value out of range. The target starts at the first own column. The team shares out rows.
+  // each row that holds a value out of range. The target starts at the first own column. The parts share out rows.
   template <class Source, class Check>
-  void run(Source source, Check check, const Target<Real>& target, const Team& team) {
-    const auto existing = [&](Index i, Columns columns) -> const Real* {
+  void run(Source source, Check check, const Target<Real>& target, Thread& thread) {
+    const auto existing = [&](int part, Index i, Range columns) -> const Real* {
       const Real* row = source(i, columns);
       if (!row || !masked_) return row;
-      Real* kept = rows_[team.rank] + columns.begin;
-      const Real *changes = row + columns.begin, *mask = mask_[i] + columns.begin;
+      Real* kept = rows_[part] + columns.first;
+      const Real *changes = row + columns.first, *mask = mask_[i] + columns.first;
       sweep<Real>(columns.size(),
                   [&](Index j, auto access) COLA_LAMBDA { store(kept + j, access.get(changes + j) * load(mask + j)); });
-      return rows_[team.rank];
+      return rows_[part];
     };
-    gain_ ? gain_->run(existing, check, target, team) : spread_->run(existing, check, target, team);
+    if (gain_) return gain_->run(existing, check, target, thread);
+    thread.each([&](int part) { spread_->run(existing, check, target, part); });
   }
 
  private:

@@ -102,10 +102,12 @@ class OuterSum {
 
   bool empty(Index i) const { return ends_[i] == ends_[i + 1]; }
 
-  Real* row(Index i, Columns columns, Real* out) const {
+  Real* row(Index i, Range columns, Real* out) const {
     const Term<Real>* terms = terms_[0] + ends_[i];
-    sum_rows(out + columns.begin, (const Real*)nullptr, columns.size(), ends_[i + 1] - ends_[i],
-             [=](Index k) COLA_LAMBDA { return Term<Real>{terms[k].row + columns.begin, terms[k].weight}; });
+    sum_rows(out + columns.first, (const Real*)nullptr, columns.size(), ends_[i + 1] - ends_[i],
+             [=](Index k) COLA_LAMBDA {
+               return Term<Real>{terms[k].row + columns.first, terms[k].weight};
+             });
     return out;
   }
 

@@ -24,19 +24,19 @@ using Upcoming = std::array<const Real*, 4>;
 template <class Real>
 class RowWindow {
  public:
-  RowWindow(Index n, Index radius, Columns own)
+  RowWindow(Index n, Index radius, Range own)
       : whole_(radius / kStep * kStep),
         unit_(whole_ > kDirect ? whole_ : kStep),
-        needed_{std::max<Index>(own.begin - radius, 0) / unit_ * unit_, std::min(own.end + radius, n)},
-        length_(round_up(own.end + radius - needed_.begin, kStep)),
+        needed_{std::max<Index>(own.first - radius, 0) / unit_ * unit_, std::min(own.end + radius, n)},
+        length_(round_up(own.end + radius - needed_.first, kStep)),
         margin_(whole_ + kStep),
         double_up_(pick(radius - whole_, std::make_integer_sequence<int, kStep>())),
         rows_(4, 2 * margin_ + length_ + 2 * kStep) {}
 
-  Columns needed() const { return needed_; }
+  Range needed() const { return needed_; }
   // The caller writes A for the needed columns here, and zeros after them.
   Real* amounts() const { return row(0); }
-  const Real* sums_from(Index j) const { return row(3) + (j - needed_.begin); }
+  const Real* sums_from(Index j) const { return row(3) + (j - needed_.first); }
 
   void slide(const Upcoming<Real>& upcoming) const {
     const Index whole = whole_, length = length_;
@@ -100,7 +100,7 @@ class RowWindow {
   Real* row(int which) const { return rows_[which] + margin_; }
 
   Index whole_, unit_;  // the window's whole vectors, and what the start is a multiple of, in entries
-  Columns needed_;
+  Range needed_;
   Index length_, margin_;
   decltype(&double_up<0>) double_up_;
   Rows<Real> rows_;  // A; its sums over kStep entries; those over the rest of the window; the result
