@@ -22,6 +22,11 @@ def instruction_set() -> str:
     return _INSTRUCTION_SETS[extension.active_isa()]
 
 
+def has_threads() -> bool:
+    """False if the extension was built without OpenMP, so that every call runs on one thread."""
+    return extension.has_threads
+
+
 def threads() -> int:
     """The most threads that a call uses: torch's number, but no more than there are cores."""
     return extension.usable_threads(torch.get_num_threads())

@@ -29,9 +29,15 @@ Runtime runtime(int threads) {
 void bind_runtime(py::module_& module) {
 #ifdef _OPENMP
   cores = std::min(omp_get_num_procs(), kMaxThreads);
+  module.attr("has_threads") = true;
+#else
+  module.attr("has_threads") = false;
 #endif
   // A forked child inherits OpenMP's pool without its threads, and would wait for them for ever.
-  pthread_atfork(nullptr, nullptr, [] { cores = 1, forced_threads = 0; });
+  pthread_atfork(nullptr, nullptr, [] {
+    cores = 1;
+    forced_threads = 0;
+  });
 
   module.def("widest_isa", [] { return int(widest_isa()); });
   module.def("active_isa", [] { return int(active_isa); });

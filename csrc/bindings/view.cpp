@@ -5,60 +5,33 @@
 #include <cstdlib>
 
 #include "bindings/bindings.h"
+#include "third_party/dlpack/dlpack.h"
 
 namespace cola {
 namespace {
 
-struct DLTensor {
-  void* data;
-  std::int32_t device_type, device_id, rank;
-  std::uint8_t code, bits;
-  std::uint16_t lanes;
-  std::int64_t *shape, *strides;
-  std::uint64_t byte_offset;
-};
-
-struct DLManagedTensor {
-  std::uint32_t major, minor;
-  void* context;
-  void (*deleter)(DLManagedTensor*);
-  std::uint64_t flags;
-  DLTensor tensor;
-};
-
-struct ExchangeTable {
-  std::uint32_t major, minor;
-  const ExchangeTable* older;
-  void *allocate, *to_managed;
-  int (*adopt)(DLManagedTensor* tensor, void** object);
-  int (*describe)(void* object, DLTensor* tensor);
-};
-
-enum Code { kInt = 0, kUnsigned = 1, kFloat = 2, kBool = 6 };
-constexpr int kCpuDevice = 1, kPinnedDevice = 3;
-
-const ExchangeTable* table = nullptr;
+const DLPackExchangeAPI* table = nullptr;
 PyTypeObject* tensor_type = nullptr;
 
 void find_table() {
   py::object tensor = py::module_::import("torch").attr("Tensor");
-  const ExchangeTable* found = py::capsule(tensor.attr("__dlpack_c_exchange_api__")).get_pointer<ExchangeTable>();
-  while (found && found->major != 1) found = found->older;
+  const auto* found = py::capsule(tensor.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPIHeader>();
+  while (found && found->version.major != DLPACK_MAJOR_VERSION) found = found->prev_api;
   if (!found) throw py::import_error("this torch does not offer DLPack 1; install a newer cola-kernels");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.release().ptr());
-  table = found;
+  table = reinterpret_cast<const DLPackExchangeAPI*>(found);
 }
 
 Type type_of(int code, int bits) {
-  if (code == kFloat && (bits == 32 || bits == 64)) return bits == 32 ? Type::f32 : Type::f64;
-  if (code == kBool || (code == kUnsigned && bits == 8)) return Type::u8;
-  if (code == kInt) return bits == 8 ? Type::i8 : bits == 16 ? Type::i16 : bits == 32 ? Type::i32 : Type::i64;
+  if (code == kDLFloat && (bits == 32 || bits == 64)) return bits == 32 ? Type::f32 : Type::f64;
+  if (code == kDLBool || (code == kDLUInt && bits == 8)) return Type::u8;
+  if (code == kDLInt) return bits == 8 ? Type::i8 : bits == 16 ? Type::i16 : bits == 32 ? Type::i32 : Type::i64;
   throw py::type_error("expected a tensor of float32, float64, bool, uint8 or signed integers");
 }
 
 Array view_numpy(const py::array& source) {
   const char kind = source.dtype().kind();
-  const int code = kind == 'f' ? kFloat : kind == 'i' ? kInt : kind == 'u' ? kUnsigned : kind == 'b' ? kBool : -1;
+  const int code = kind == 'f' ? kDLFloat : kind == 'i' ? kDLInt : kind == 'u' ? kDLUInt : kind == 'b' ? kDLBool : -1;
   if (source.ndim() > Array::kMaxRank) throw py::value_error("the array has too many dimensions");
   Array array{true, static_cast<char*>(const_cast<void*>(source.data())), type_of(code, 8 * source.itemsize()),
               int(source.ndim())};
@@ -77,16 +50,16 @@ Array view(py::handle object) {
     return view_numpy(py::reinterpret_borrow<py::array>(object));
   }
   DLTensor tensor;
-  if (table->describe(object.ptr(), &tensor) != 0) throw py::error_already_set();
-  if (tensor.device_type != kCpuDevice && tensor.device_type != kPinnedDevice) {
+  if (table->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) throw py::error_already_set();
+  if (tensor.device.device_type != kDLCPU && tensor.device.device_type != kDLCUDAHost) {
     throw py::value_error("expected a tensor on the CPU, where the other tensors of this call are");
   }
-  if (tensor.rank > Array::kMaxRank) throw py::value_error("the tensor has too many dimensions");
-  Array array{true, static_cast<char*>(tensor.data) + tensor.byte_offset, type_of(tensor.code, tensor.bits),
-              tensor.rank};
-  for (int axis = 0; axis < tensor.rank; ++axis) {
+  if (tensor.ndim > Array::kMaxRank) throw py::value_error("the tensor has too many dimensions");
+  Array array{true, static_cast<char*>(tensor.data) + tensor.byte_offset, type_of(tensor.dtype.code, tensor.dtype.bits),
+              tensor.ndim};
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
     array.shape[axis] = tensor.shape[axis];
-    array.stride[axis] = tensor.strides[axis] * (tensor.bits / 8);
+    array.stride[axis] = tensor.strides[axis] * (tensor.dtype.bits / 8);
   }
   return array;
 }
@@ -100,7 +73,7 @@ bool is_plain(py::handle object) {
 }
 
 py::object new_tensor(Array& array, bool swap_first_axes) {
-  struct alignas(64) Header : DLManagedTensor {
+  struct alignas(64) Header : DLManagedTensorVersioned {
     std::int64_t shape[Array::kMaxRank], strides[Array::kMaxRank];
   };
   const Index item = item_size(array.type);
@@ -113,15 +86,25 @@ py::object new_tensor(Array& array, bool swap_first_axes) {
       new (reinterpret_cast<void*>((reinterpret_cast<std::uintptr_t>(block) | (alignof(Header) - 1)) + 1)) Header;
   for (int axis = 0; axis < array.rank; ++axis) {
     const int from = swap_first_axes && axis < 2 ? 1 - axis : axis;
-    header->shape[axis] = array.shape[from], header->strides[axis] = array.stride[from] / item;
+    header->shape[axis] = array.shape[from];
+    header->strides[axis] = array.stride[from] / item;
   }
-  array.given = true, array.data = reinterpret_cast<char*>(header + 1);
-  const DLTensor tensor{array.data,    kCpuDevice,      0, array.rank, kFloat, std::uint8_t(8 * item), 1,
-                        header->shape, header->strides, 0};
-  static_cast<DLManagedTensor&>(*header) = {1, 0,     block, [](DLManagedTensor* self) { std::free(self->context); },
-                                            0, tensor};
+  array.given = true;
+  array.data = reinterpret_cast<char*>(header + 1);
+  header->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  header->manager_ctx = block;
+  header->deleter = [](DLManagedTensorVersioned* self) { std::free(self->manager_ctx); };
+  header->flags = 0;
+  DLTensor& tensor = header->dl_tensor;
+  tensor.data = array.data;
+  tensor.device = {kDLCPU, 0};
+  tensor.ndim = array.rank;
+  tensor.dtype = {kDLFloat, std::uint8_t(8 * item), 1};
+  tensor.shape = header->shape;
+  tensor.strides = header->strides;
+  tensor.byte_offset = 0;
   void* object;
-  if (table->adopt(header, &object) != 0) throw py::error_already_set();
+  if (table->managed_tensor_to_py_object_no_sync(header, &object) != 0) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(static_cast<PyObject*>(object));
 }
 

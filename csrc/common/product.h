@@ -184,4 +184,8 @@ void dot_products(Matrix<Real> a, Matrix<Real> b, Matrix<Real> c, Index rows, In
   }
 }
 
+// kernels/product.cpp compiles the tiles once for all kernels.
+extern template void product(Left<float>, Matrix<float>, Matrix<float>, Index, Index, Index, Mode, float);
+extern template void product(Left<double>, Matrix<double>, Matrix<double>, Index, Index, Index, Mode, double);
+
 }  // namespace cola::COLA_ISA
