@@ -35,6 +35,7 @@ def shd(folder, samples):
         part = [(label, seed) for seed, (train, label) in enumerate(samples) if train == (split == "train")]
         with h5py.File(folder / f"shd_{split}.h5", "w") as file:
             file["labels"] = np.array([label for label, _ in part], np.uint16)
+            file["extra/speaker"] = np.array([seed // 2 % 3 for _, seed in part], np.uint16)
             times = file.create_dataset("spikes/times", len(part), h5py.vlen_dtype(np.float32))
             units = file.create_dataset("spikes/units", len(part), h5py.vlen_dtype(np.uint16))
             for index, sample in enumerate(part):
@@ -75,8 +76,9 @@ def _cifar_path(folder, seed, train, label, suffix):
 def cifar_aedat2(folder, samples):
     for seed, (train, label) in enumerate(samples):
         t, p, y, x = recording(label, seed)
+        address = (127 - x) << 8 | (127 - y) << 1 | (1 - p)  # the inverse of SpikingJelly's reader
         content = (
-            b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + np.array([y << 8 | x << 1 | p, t], ">u4").T.tobytes()
+            b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + np.array([address, t], ">u4").T.tobytes()
         )
         put(_cifar_path(folder, seed, train, label, "aedat"), content)
 

@@ -2,13 +2,14 @@
 
 import re
 import shutil
+import struct
 import sys
 import tarfile
 
 import numpy as np
 import pytest
 
-from cola_learn.data import events
+from cola_learn.data import aedat, events
 from cola_learn.data.events import EVENT_SETS, read_events
 from tests.learn import event_files
 from tests.support import data_folder
@@ -96,6 +97,7 @@ def test_a_download_is_checked_and_saved_under_an_archives_name(name, tmp_path, 
     assert len(asked) == len({file for _, _, file, _ in asked}) == (1 if name == "dvs-cifar10" else 2)
     for url, checksum, file, _ in asked:
         assert re.fullmatch(r"https://\S+ md5:[0-9a-f]{32} \S+\.(zip|tar\.gz)", f"{url} {checksum} {file}")
+        assert "figshare" not in url or re.fullmatch(r"https://api\.figshare\.com/v2/file/download/\d+", url)
 
 
 def test_real_n_mnist_equals_tonics_own_frames():
@@ -110,11 +112,58 @@ def test_real_n_mnist_equals_tonics_own_frames():
     assert x_train[0].sum() == len(raw)
 
 
-def test_a_table_of_gestures_may_be_saved_again_but_keeps_its_commas(tmp_path):
+@pytest.mark.parametrize(
+    "saved",
+    [
+        '"class","startTime_usec","endTime_usec"\n4, 1000000, 1240000\n,,\n',
+        "sep=;\r\nclass;startTime_usec;endTime_usec\r\n4;1000000;1240000\r\n",
+        "User 1\n\nEndTime_usec\tCLASS \tStartTime_usec\tnote\n1240000\t4\t1000000\tfast, wide\n",
+    ],
+)
+def test_a_table_of_gestures_may_be_saved_again(tmp_path, saved):
     event_files.ibm_gesture(tmp_path, SAMPLES)
     table, expected = tmp_path / "user01_led000_labels.csv", read_events("dvs-gesture", tmp_path)
-    table.write_text('"class","startTime_usec","endTime_usec"\n4, 1000000, 1240000\n,,\n', encoding="utf-8-sig")
+    table.write_text(saved, encoding="utf-8-sig")
     np.testing.assert_equal(read_events("dvs-gesture", tmp_path), expected)
-    table.write_text("class;startTime_usec;endTime_usec\n4;1000000;1240000\n", encoding="utf-8")
-    with pytest.raises(ValueError, match="its first line is 'class;startTime_usec;endTime_usec'"):
+    table.write_text(saved.replace("1240000", "1.24E+06"), encoding="utf-8")
+    with pytest.raises(ValueError, match=r"labels\.csv .* whole numbers .*1\.24E\+06"):
         read_events("dvs-gesture", tmp_path)
+
+
+def test_a_dvs128_address_is_read_as_jaer_shows_it():
+    events = [[0, 7], [0x8000, 8], [5 << 8 | 2 << 1 | 1, 9]]  # the second is a pulse on the sync input
+    t, p, y, x = aedat.read_dvs128(b"#!AER-DAT2.0\n# a comment\n" + np.array(events, ">u4").tobytes())
+    np.testing.assert_equal([t, p, y, x], [[7, 9], [1, 0], [127, 122], [127, 125]])
+
+
+def test_only_the_valid_polarity_events_of_aedat_3_are_pixels():
+    def packet(kind, size, overflows, count, body):
+        return struct.pack("<2H6I", kind, 1, size, 4, overflows, len(body) // size, count, count) + body
+
+    on, invalid, off = 3 << 17 | 4 << 2 | 3, 9 << 17 | 2, 5 << 17 | 6 << 2 | 1
+    special, inertial = packet(0, 8, 0, 1, struct.pack("<2I", on, 1)), packet(3, 36, 0, 1, b"\x01" * 36)
+    pixels = packet(1, 8, 0, 2, struct.pack("<6I", on, 10, invalid, 11, on, 12))  # its third place is unused
+    later = packet(1, 8, 1, 1, struct.pack("<2I", off, 5))
+    content = b"#!AER-DAT3.1\r\n#Format: RAW\r\n#!END-HEADER\r\n" + special + pixels + inertial + later
+    np.testing.assert_equal(aedat.read_packets(content), [[10, 2**31 + 5], [1, 0], [4, 6], [3, 5]])
+    with pytest.raises(ValueError, match="compressed"):
+        aedat.read_packets(content.replace(b"RAW", b"SerializedTS"))
+
+
+@pytest.mark.parametrize("first", [2, 4], ids=["dvs-gesture", "dvs-cifar10"])
+def test_two_editions_of_a_set_never_pass_as_one(first, tmp_path, command):
+    (name, write, _), (_, write_other, _) = FORMATS[first : first + 2]
+    one, other = tmp_path / "one", tmp_path / "other"
+    for folder, writer in ((one, write), (other, write_other)):
+        folder.mkdir()
+        writer(folder, SAMPLES)
+    with pytest.raises(ValueError, match="whose recordings differ"):
+        read_events(name, tmp_path)
+    trained = command.run("train", name, "--data", one, "--hidden", 2, "--epochs", 1, "--save", tmp_path / "model")
+    assert "3 training and 2 test recordings" in trained.stderr and ".aedat files" in trained.stderr
+    assert "learnt from" in command.error("evaluate", tmp_path / "model", "--data", other)
+
+
+def test_absurd_steps_are_refused_before_anything_is_read(tmp_path):
+    with pytest.raises(ValueError, match="steps is 1000000000, expected 1 to"):
+        read_events("shd", tmp_path, steps=10**9)

@@ -3,6 +3,7 @@ import gzip
 import hashlib
 import http.server
 import pickle
+import re
 import shutil
 import struct
 import threading
@@ -109,6 +110,14 @@ def test_a_broken_download_leaves_nothing_behind(digits, cache, command, fault):
     fault(digits / IMAGES)
     assert f"cannot download {mnist.URL}{IMAGES}" in command.error("train", "row-mnist")
     assert not list(cache.iterdir())
+
+
+def test_the_advice_after_a_failed_download_names_files_that_can_be_read(cache, tmp_path, monkeypatch, command):
+    monkeypatch.setattr(text, "WIKITEXT_URL", mnist.URL)
+    names = re.findall(r"http\S+ as (\S+)", command.error("train", "wikitext-2"))
+    for name in names:
+        (tmp_path / name).write_text(name + POEM, encoding="utf-8")
+    assert text.read_wikitext(tmp_path) == [f"{part}.txt{POEM}".encode() for part in ("train", "valid", "test")]
 
 
 @pytest.mark.parametrize(

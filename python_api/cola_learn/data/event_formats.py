@@ -1,9 +1,7 @@
-"""The file formats of four event data sets, decoded by tonic. Each reader yields its recordings in any order."""
+"""The file formats of four event data sets. Each reader yields its recordings in any order."""
 
 import csv
 import io
-import re
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cola_learn.data import aedat
 from cola_learn.data.files import File, walk
 
 CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+CIFAR_ORIGINAL = "the authors' .aedat"
 LAST_TRAINING_USER = 23  # of DVS-Gesture
+GESTURE_COLUMNS = ("class", "startTime_usec", "endTime_usec")
 
 
 class Recording(NamedTuple):
@@ -24,10 +25,9 @@ class Recording(NamedTuple):
     order: tuple[Any, ...]  # its place in the set, whatever folder or archive it came from
     train: bool
     label: int
-    t: np.ndarray  # microseconds
-    p: np.ndarray  # polarity
-    y: np.ndarray
-    x: np.ndarray
+    events: aedat.Events  # t in microseconds, polarity, y and x
+    edition: str = ""  # where a set is published in forms that differ
+    person: int | None = None  # the speaker or the user
 
 
 def require(module: str) -> Any:
@@ -57,27 +57,6 @@ def _on_disk(file: File) -> Iterator[str]:
         yield copy.name
 
 
-def _aedat(file: File, version: int) -> tuple[np.ndarray, np.ndarray]:
-    """Times and addresses."""
-    tonic = require("tonic.io")
-    with _decoding(file, f"an AEDAT {version} file"), _on_disk(file) as path:
-        if not file.content.startswith(b"#!AER-DAT%d" % version):
-            raise ValueError(f"it starts {file.content[:16]!r}")
-        found, start, _ = tonic.read_aedat_header_from_file(path)
-        if not _is_whole(file.content, start, version):
-            raise ValueError("it ends inside an event or a packet")
-        events = tonic.get_aer_events_from_file(path, found, start)
-    return events["timeStamp"].astype(np.int64), events["address"].astype(np.int64)
-
-
-def _is_whole(content: bytes, start: int, version: int) -> bool:
-    if version == 2:
-        return (len(content) - start) % 8 == 0
-    while start < len(content):
-        start += 28 + 8 * struct.unpack_from("<I", content, start + 16)[0]
-    return start == len(content)
-
-
 def n_mnist(source: Path) -> Iterator[Recording]:
     """Train/5/00001.bin: five bytes an event."""
     tonic, layout = require("tonic.io"), np.dtype([(name, np.int32) for name in "xytp"])
@@ -86,9 +65,8 @@ def n_mnist(source: Path) -> Iterator[Recording]:
             if not file.content or len(file.content) % 5:
                 raise ValueError(f"it has {len(file.content)} bytes, expected 5 for each event")
             events = tonic.read_mnist_file(io.BytesIO(file.content), layout, is_stream=True)
-        yield Recording(
-            file.name, (int(number), label), split == "train", int(label), *(events[name] for name in "tpyx")
-        )
+        events = events["t"], events["p"], events["y"], events["x"]
+        yield Recording(file.name, order=(int(number), label), train=split == "train", label=int(label), events=events)
 
 
 def shd(source: Path) -> Iterator[Recording]:
@@ -97,44 +75,62 @@ def shd(source: Path) -> Iterator[Recording]:
     for (split,), file in walk(source, r"shd_(train|test)\.h5"):
         with _decoding(file, "an SHD file"), h5py.File(io.BytesIO(file.content)) as held:
             samples = list(zip(held["labels"][:], held["spikes/times"][:], held["spikes/units"][:], strict=True))
-        for index, (label, seconds, units) in enumerate(samples):
+            speakers = held["extra/speaker"][:].tolist() if "extra/speaker" in held else [None] * len(samples)
+        for index, ((label, seconds, units), speaker) in enumerate(zip(samples, speakers, strict=True)):
             t, zeros = np.rint(seconds.astype(np.float64) * 1e6), np.zeros(len(units), int)
-            yield Recording(f"{file.name}[{index}]", (index,), split == "train", int(label), t, zeros, zeros, units)
+            yield Recording(
+                f"{file.name}[{index}]",
+                order=(index,),
+                train=split == "train",
+                label=int(label),
+                events=(t, zeros, zeros, units),
+                person=speaker,
+            )
 
 
 def dvs_gesture(source: Path) -> Iterator[Recording]:
-    """Tonic's user01_led/0.npy, one to a gesture, or else IBM's user01_led.aedat with user01_led_labels.csv."""
-    cut = False
+    """Tonic's user01_led/0.npy, one to a gesture, or IBM's user01_led.aedat with user01_led_labels.csv."""
     for (user, light, number), file in walk(source, r"user(\d+)_(\w+)/(\d+)\.npy"):
         with _decoding(file, "an array of events [x, y, p, ms]"):
             x, y, p, ms = np.load(io.BytesIO(file.content), allow_pickle=False).T
-        cut, train = True, int(user) <= LAST_TRAINING_USER
-        yield Recording(file.name, (user, light, int(number)), train, int(number), np.rint(ms * 1000.0), p, y, x)
-    if cut:
-        return
+        events = np.rint(ms.astype(np.float64) * 1000), p, y, x
+        yield _gesture(file, (user, light, int(number)), events, "tonic's .npy")
     tables = dict(walk(source, r"user(\d+)_(\w+)_labels\.csv"))
     for trial, file in walk(source, r"user(\d+)_(\w+)\.aedat"):
         if trial not in tables:
             raise FileNotFoundError(f"{file.name} has no {PurePosixPath(file.name).stem}_labels.csv beside it")
-        t, address = _aedat(file, 3)
-        for label, start, end in _gestures(tables[trial]):
+        with _decoding(file, "an AEDAT 3.1 file"):
+            t, p, y, x = aedat.read_packets(file.content)
+        for label, start, end in _gesture_table(tables[trial]):
             inside = (t >= start) & (t < end)
             if not inside.any():
                 raise ValueError(f"{file.name} has no events from {start} to {end} us, where its labels put a gesture")
-            p, y, x = (address[inside] >> shift & mask for shift, mask in ((1, 1), (2, 0x7FFF), (17, 0x7FFF)))
-            yield Recording(
-                file.name, (*trial, label, start), int(trial[0]) <= LAST_TRAINING_USER, label, t[inside], p, y, x
-            )
+            events = t[inside], p[inside], y[inside], x[inside]
+            yield _gesture(file, (*trial, label, start), events, "IBM's .aedat")
 
 
-def _gestures(file: File) -> list[tuple[int, int, int]]:
-    """Each gesture's class, from 0, and its start and end."""
-    columns = "class", "startTime_usec", "endTime_usec"
-    with _decoding(file, f"a UTF-8 table of whole numbers under the header {','.join(columns)}"):
-        rows = csv.DictReader(file.content.decode("utf-8-sig").splitlines(), skipinitialspace=True)
-        if not set(columns) <= set(rows.fieldnames or ()):
-            raise ValueError(f"its first line is {','.join(rows.fieldnames or ())!r}")
-        table = [[int(row[name]) for name in columns] for row in rows if any(row.values())]
+def _gesture(file: File, order: tuple[Any, ...], events: aedat.Events, edition: str) -> Recording:
+    """`order` starts with the user, the lighting and the class."""
+    user = int(order[0])
+    train = user <= LAST_TRAINING_USER
+    return Recording(file.name, order=order, train=train, label=order[2], events=events, edition=edition, person=user)
+
+
+def _gesture_table(file: File) -> list[tuple[int, int, int]]:
+    """Each gesture's class, from 0, and its start and end. Lines above the header are passed over."""
+    with _decoding(file, f"a UTF-8 table of whole numbers under the header {','.join(GESTURE_COLUMNS)}"):
+        lines = file.content.decode("utf-8-sig").splitlines()
+        while lines and GESTURE_COLUMNS[1].lower() not in lines[0].lower():
+            del lines[0]
+        if not lines:
+            raise ValueError(f"no line has {GESTURE_COLUMNS[1]}")
+        delimiter = max(",;\t|", key=lines[0].count)
+        header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        names = [name.strip().lower() for name in header]
+        if not {name.lower() for name in GESTURE_COLUMNS} <= set(names):
+            raise ValueError(f"its header is {lines[0]!r}")
+        places = [names.index(name.lower()) for name in GESTURE_COLUMNS]
+        table = [[int(row[place]) for place in places] for row in rows if "".join(row).strip()]
         if not table:
             raise ValueError("it has no rows")
     return [(label - 1, start, end) for label, start, end in table]
@@ -142,14 +138,21 @@ def _gestures(file: File) -> list[tuple[int, int, int]]:
 
 def dvs_cifar10(source: Path) -> Iterator[Recording]:
     """cifar10_airplane_0.aedat, or tonic's .aedat4. The set has no official split: every tenth is for testing."""
-    for (name, number), file in walk(source, rf"cifar10_({'|'.join(CIFAR_CLASSES)})_(\d+)\.aedat4?"):
-        if re.search(r"\.aedat4(\.gz)?$", file.name, re.IGNORECASE):
+    for (name, number, suffix), file in walk(source, rf"cifar10_({'|'.join(CIFAR_CLASSES)})_(\d+)\.(aedat4?)"):
+        if suffix == "aedat4":
             require("aedat")
             with _decoding(file, "an AEDAT 4 file"), _on_disk(file) as path:
                 events = require("tonic.io").read_aedat4(path)
             t, x, y, p = (events[field] for field in events.dtype.names)
         else:
-            t, address = _aedat(file, 2)
-            p, y, x = address & 1, address >> 8 & 0x7F, address >> 1 & 0x7F
+            with _decoding(file, "an AEDAT 2 file"):
+                t, p, x, y = aedat.read_dvs128(file.content)  # rows and columns change places, as in SpikingJelly
         label = CIFAR_CLASSES.index(name)
-        yield Recording(file.name, (int(number), label), int(number) % 10 != 9, label, t, p, y, x)
+        yield Recording(
+            file.name,
+            order=(int(number), label),
+            train=int(number) % 10 != 9,
+            label=label,
+            events=(t, p, y, x),
+            edition="tonic's .aedat4" if suffix == "aedat4" else CIFAR_ORIGINAL,
+        )

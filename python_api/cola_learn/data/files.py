@@ -39,13 +39,15 @@ def download(name: str, url: str | dict[str, str], checksums: dict[str, str]) ->
     import pooch
 
     folder = Path(os.environ.get("COLA_KERNELS_CACHE") or pooch.os_cache("cola-kernels")) / name
+    addresses = {file: url + file for file in checksums} if isinstance(url, str) else url
     for file, checksum in checksums.items():
-        address = url + file if isinstance(url, str) else url[file]
         try:
-            pooch.retrieve(address, checksum, file, folder)
+            pooch.retrieve(addresses[file], checksum, file, folder)
         except (OSError, ValueError) as error:
+            wanted = "".join(f"\n  {address} as {name}" for name, address in addresses.items())
             raise OSError(
-                f"cannot download {address}; fetch it yourself and name its folder with --data. {error}"
+                f"cannot download {addresses[file]}: {error}\n"
+                f"Save these files in one folder yourself, and name it with --data:{wanted}"
             ) from None
     return folder
 

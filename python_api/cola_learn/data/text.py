@@ -31,10 +31,16 @@ def read_ptb(source: Path | None = None) -> list[bytes]:
 
 
 def read_wikitext(source: Path | None = None) -> list[bytes]:
-    """As read_ptb."""
-    names = [f"wiki.{part}.tokens" for part in ("train", "valid", "test")] if source else list(WIKITEXT_CHECKSUMS)
+    """As read_ptb. The files have the authors' names, or those that they are downloaded under."""
     source = source or download("wikitext-2", WIKITEXT_URL, WIKITEXT_CHECKSUMS)
-    return [read_text(file) for file in read_files(source, *names)]
+    try:
+        files = read_files(source, "wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens")
+    except FileNotFoundError as missing:
+        try:
+            files = read_files(source, *WIKITEXT_CHECKSUMS)
+        except FileNotFoundError:
+            raise FileNotFoundError(f"{missing}, nor {', '.join(WIKITEXT_CHECKSUMS)}") from None
+    return [read_text(file) for file in files]
 
 
 def read_text(file: File) -> bytes:
