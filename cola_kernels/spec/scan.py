@@ -1,8 +1,8 @@
 """What the autograd layers and `teaching_signal` hand to a back end, and how their tensors are laid out.
 
 A back end is a module with the functions of `Passes`, or with those of `Scans`, which leave the large matrix products
-to torch. Shapes, types and devices have been checked, and T and B are at least 1. Values have not: NaN and inf must
-reach the results, for a GradScaler to see.
+to torch. T and B are at least 1. Values have not been checked: NaN and inf must reach the results, for a GradScaler to
+see.
 
 A layer has U units, each with G gates, C constants and S traced planes, and H outputs. Gate g of unit i is entry
 g U + i of a summed input, and likewise for the outputs. All floating-point tensors of a call have one type, float32
@@ -55,15 +55,14 @@ class Layer(NamedTuple):
 
 
 class Results(NamedTuple):
-    """What the forward pass fills."""
+    """What the forward pass returns, as fresh tensors."""
 
     outputs: Tensor  # [T, B, directions H], or packed [N, directions H]
     state: list[Tensor]  # as Layer.state, after each row's last step
     # [directions, N, saved_width], with any contents that the back end's backward pass needs. None if that width is 0,
-    # or if no backward pass follows and there are no traces.
+    # or if no backward pass follows.
     saved: Tensor | None = None
-    # Given exactly when Layer.traces is, and it may be the same tensor: the traces after the last step. They follow
-    # each unit's own planes, and never W_hh.
+    # The traces after the last step, exactly when Layer.traces is given. They follow each unit's planes, never W_hh.
     traces: Tensor | None = None
 
 
@@ -90,11 +89,19 @@ class Incoming(NamedTuple):
     state: list[Tensor | None]  # one for each of Results.state
 
 
+class Wanted(NamedTuple):
+    """Which of `Grads` the backward pass makes."""
+
+    inputs: bool
+    state: bool  # never with traces
+    weights: bool
+
+
 class Grads(NamedTuple):
-    """What the backward pass fills, or None where not wanted."""
+    """What the backward pass returns: fresh tensors that share no memory, or None where not wanted."""
 
     inputs: Tensor | None
-    state: list[Tensor | None]  # one for each of Results.state; all None with traces
+    state: list[Tensor] | None  # as Results.state; under COLA, h's alone
     # With a tensor wherever Layer.weights has one. With traces they include the sum over rows and traced planes of the
     # traces times the gradient that the first step passes back through the unit alone.
     weights: list[Weights] | None
@@ -118,14 +125,19 @@ MOST_LOOP_GAIN = 0.999
 
 
 class Passes(Protocol):
-    """A layer's whole passes, products included. `ops.scan.products` makes them out of any `Scans`."""
+    """A layer's whole passes, products included. `ops.scan.products` makes them out of any `Scans`.
+
+    Python's checks would cost more than a small step. So `forward` itself raises ValueError for a tensor of the wrong
+    shape, type, device or strides, and its caller then finds the words or mends the tensor. Tensors may require grad.
+    """
 
     def saved_width(self, cell: Cell, units: int) -> int:
         """How many numbers the forward pass saves for each step of each row."""
 
-    def forward(self, layer: Layer, results: Results) -> None: ...
+    def forward(self, layer: Layer, keep: bool) -> Results:
+        """With `keep`, a backward pass may follow."""
 
-    def backward(self, layer: Layer, results: Results, incoming: Incoming, cola: Cola | None, grads: Grads) -> None:
+    def backward(self, layer: Layer, results: Results, incoming: Incoming, cola: Cola | None, wanted: Wanted) -> Grads:
         """Exact if `cola` is None. `results` has only `outputs` and `saved`. It may be run again, so they stay."""
 
     def signal(self, job: Signal) -> None: ...
