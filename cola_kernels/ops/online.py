@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 from cola_kernels.cpu import online as cpu
 from cola_kernels.job import NORMS, STATE_ROWS, STATS, Batch, Design, Faults, Model, Results
 from cola_kernels.ops import oracle
-from cola_kernels.ops.backends import pick_backend
+from cola_kernels.ops.backends import on_cpp, pick_backend
 from cola_kernels.ops.faults import raise_faults
 
 
@@ -65,7 +65,7 @@ def _run_backend(design: Design, models: list[Model], batch: Batch, results: Res
     picked = pick_backend(backend, results.state.device)
     if picked == "cpp":
         try:
-            return cpu.run(design, models, batch, results)
+            return on_cpp(cpu, results.state.device).run(design, models, batch, results)
         except (TypeError, ValueError):  # the extension checks the models faster, but cannot say what to do
             check_models(design, models)
             raise

@@ -12,6 +12,7 @@ from cola_kernels import checkpoint
 from cola_kernels.cpu import slp as kernels
 from cola_kernels.cpu.slp import Encoding, Layer, Lesson
 from cola_kernels.nn.base import check_size, keep_precision, master_dtype
+from cola_kernels.ops.host import on_host, warn_once
 from cola_kernels.slp import gradient
 from cola_kernels.slp.matrices import as_real, to_numpy
 from cola_kernels.slp.options import MOST_STEPS, Options
@@ -156,7 +157,7 @@ class Network(nn.Module):
                 raise ValueError(f"augment returned {len(shown)} samples, expected {len(inputs)}")
             scores = self._learn(shown, Lesson(labels, order, scales, self.seen))
             if after_epoch:
-                after_epoch(epoch + 1, scores.numpy().argmax(1) == labels[order])
+                after_epoch(epoch + 1, to_numpy(scores).argmax(1) == labels[order])
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -171,17 +172,23 @@ class Network(nn.Module):
             self.lr_factor.fill_(_USUAL_INPUT / max(mean @ mean, _USUAL_INPUT))
         layers, encoding = self._layers(), Encoding(options.steps, self._stream() + 1 + int(self.seen), 1)
         if options.engine == "gradient":
-            return gradient.learn(options, encoding, layers, inputs, lesson)
+            return self._run(gradient.learn, options, encoding, layers, inputs, lesson)
         torch.autograd.graph.increment_version([*self.weights, *self.biases])
-        return kernels.network(options, encoding, layers, inputs, lesson)
+        return self._run(kernels.network, options, encoding, layers, inputs, lesson)
 
     def _infer(self, inputs: np.ndarray, steps: int | None, rates: Tensor | None) -> Tensor:
         steps = self.options.steps if steps is None else check_size("steps", steps, MOST_STEPS)
         encoding = Encoding(steps, self._stream(), 0)
         with torch.no_grad():
             if self.options.engine == "gradient":
-                return gradient.infer(self.options, encoding, self._layers(), inputs, rates)
-            return kernels.network(self.options, encoding, self._layers(), inputs, rates=rates)
+                return self._run(gradient.infer, self.options, encoding, self._layers(), inputs, rates)
+            return self._run(kernels.network, self.options, encoding, self._layers(), inputs, None, rates)
+
+    def _run(self, engine: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if self.seen.is_cpu:
+            return engine(*arguments)
+        warn_once(self.seen.device, "SLP has no GPU kernels")
+        return on_host(engine, *arguments).to(self.seen.device)
 
     def _stream(self) -> int:
         """The random stream for prediction; those of the training samples follow it. Near seeds land far apart."""
@@ -234,8 +241,8 @@ def _ids(name: str, values: Any, count: int) -> np.ndarray:
 
 
 def _check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    if not (tensor.shape == shape and tensor.dtype == dtype and tensor.is_cpu and tensor.is_contiguous()):
+    if not (tensor.shape == shape and tensor.dtype == dtype and not tensor.is_meta and tensor.is_contiguous()):
         raise ValueError(
             f"{name} is {tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}, "
-            f"expected contiguous {dtype} {list(shape)} on the CPU; set it with .copy_()"
+            f"expected contiguous {dtype} {list(shape)}; set it with .copy_()"
         )

@@ -7,18 +7,15 @@ import re
 import subprocess
 import tempfile
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime import jit
 
 import cola_kernels as ck
-from cola_kernels.gpu.common import runtime
 from cola_kernels.gpu.online import table
+from tests.gpu.stand_in.driver import gpu_of
 from tests.rnn_support import both_passes
 from tests.support import make_data
 
@@ -53,26 +50,9 @@ def forcing(path, **tiles):
 
 @contextmanager
 def compiling_for(capability, path=None):
-    """Launches on CPU tensors are specialised and compiled as usual, but do not run. Yields the distinct kernels."""
-    kernels, run = [], jit.JITFunction.run
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,  # Triton keeps its kernels by device
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-
-    def compile_only(function, *arguments, warmup, **options):
-        kernel = run(function, *arguments, warmup=True, **options)
-        if kernel not in kernels:
-            kernels.append(kernel)
-
-    with (
-        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
-        mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(runtime, "on_device", lambda device: nullcontext()),
-        forcing(path) if path else nullcontext(),
-    ):
-        yield kernels
+    """Yields the distinct kernels that are launched within it."""
+    with gpu_of(capability) as gpu, forcing(path) if path else nullcontext():
+        yield gpu.kernels
 
 
 def online_call(capability, sizes, precision, options, *, path, learn=True, input_grad=False):

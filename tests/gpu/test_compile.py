@@ -134,5 +134,5 @@ def test_the_barrier_compiles_to_a_release_and_a_loop_that_acquires(compiler):
 
 
 def test_cpu_tensors_need_the_interpreter(compiler):
-    with pytest.raises(ValueError, match="runs on CUDA, but the tensors are on cpu"):
+    with pytest.raises(ValueError, match="cannot run on cpu, because the kernels need an NVIDIA GPU"):
         compiler(offline.call_on_the_cpu)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from cola_kernels.gpu.common import runtime
+from cola_kernels.gpu.common.graph import Graph
 
 GRAPH_STEPS = 32  # at most, in one graph
 MOST_KEPT = 16
@@ -29,38 +30,24 @@ class Replays:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.graphs: dict[int, torch.cuda.CUDAGraph | None] = {}
+        self.recorded: dict[int, list[runtime.Launch]] = {}
+        self.graphs: dict[int, Graph] = {}
 
     def run(self, launch_steps: Callable[[int], None], steps: int) -> None:
         """Runs `launch_steps(steps)` exactly once. It must only launch kernels, always with the same arguments.
 
         The first run is direct, and compiles and loads the kernels. Within the caller's own capture, all are.
         """
-        if self.device.type != "cuda" or runtime.INTERPRETED or runtime.capturing(self.device):
-            return launch_steps(steps)
-        if steps not in self.graphs:
+        if runtime.INTERPRETED or runtime.capturing(self.device):
             launch_steps(steps)
-            self.graphs[steps] = None
-            return
-        graph = self.graphs[steps] = self.graphs[steps] or self.capture(launch_steps, steps)
-        graph.replay()
-
-    def capture(self, launch_steps: Callable[[int], None], steps: int) -> torch.cuda.CUDAGraph:
-        """Records without running. torch.cuda.graph would also synchronise and empty the allocator's cache."""
-        graph = torch.cuda.CUDAGraph()
-        # Torch deals streams out of a small pool. Other threads are least likely to be using a high-priority one.
-        current, side = torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)
-        # A capture sets, and may create, tensors of the random generator that all graphs share. So it must be in order
-        # with the caller's work, and must not make them inference tensors.
-        side.wait_stream(current)
-        with _lock, torch.cuda.stream(side), torch.inference_mode(False):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
+        elif steps not in self.recorded:
+            with runtime.recording() as launches:
                 launch_steps(steps)
-            finally:
-                graph.capture_end()
-        current.wait_stream(side)
-        return graph
+            self.recorded[steps] = launches
+        else:
+            if steps not in self.graphs:
+                self.graphs[steps] = Graph(self.recorded[steps])
+            self.graphs[steps].replay()
 
 
 @contextmanager

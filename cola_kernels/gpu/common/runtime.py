@@ -1,8 +1,10 @@
 """The device, the precision and the launch options that a call runs with."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -64,9 +66,31 @@ def precision(like: Tensor) -> tuple[int, int]:
     return (cudnn_precision(like),) * 2
 
 
+class Launch(NamedTuple):
+    kernel: Any  # as compiled and loaded
+    programs: int
+    arguments: tuple[Any, ...]
+
+
+_recordings: ContextVar[tuple[list[Launch], ...]] = ContextVar("recordings", default=())
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Lists this thread's launches, which run as usual."""
+    launches: list[Launch] = []
+    token = _recordings.set((*_recordings.get(), launches))
+    try:
+        yield launches
+    finally:
+        _recordings.reset(token)
+
+
 def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 4, stages: int = 1, **options: Any) -> None:
     """Grids have one axis, since the others end at 65,535."""
-    kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)
+    compiled = kernel[(programs,)](*arguments, num_warps=warps, num_stages=stages, enable_fp_fusion=True, **options)
+    for launches in _recordings.get():
+        launches.append(Launch(compiled, programs, arguments))
 
 
 def constant(rows: list[tuple[float, ...]], like: Tensor) -> Tensor:
