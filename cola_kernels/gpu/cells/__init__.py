@@ -1,101 +1,80 @@
-"""The cells, as in reference/cells.py. Tiles are [units, rows]."""
+"""The cells' equations, one file each, as in reference/cells/. Planes, sums and constants travel as tuples of tiles.
 
+A file has `forward`, which returns the new planes and the SAVED tiles that its derivatives need, `backward`, and
+`slope` unless that is 1. The last argument of each is the cell's entry, which is known at compile time.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.tiles import exp, inverse
-
-CELLS = ("tanh", "rlif", "radlif", "relu")
-TANH, RLIF, RADLIF, RELU = map(tl.constexpr, range(len(CELLS)))
+from cola_kernels.cells import Cell
+from cola_kernels.gpu.common.tiles import source_key
 
 
-class Neurons(NamedTuple):
-    """[units, 1] each."""
+class Unit(NamedTuple):
+    """One step of a tile of units."""
 
-    lam: tl.tensor
-    beta: tl.tensor
-    a: tl.tensor
-    b: tl.tensor
-
-
-class Cell(NamedTuple):
-    """What the forward step carries. A part that a cell lacks is never read, so the compiler drops it."""
-
-    h: tl.tensor
-    r: tl.tensor
-    v: tl.tensor
-    w: tl.tensor
+    before: tl.tuple  # the planes: the outputs, then the private state
+    after: tl.tuple
+    saved: tl.tuple
+    p: tl.tuple  # the constants
 
 
-@triton.jit
-def activation(x: tl.tensor, CELL: tl.constexpr) -> tl.tensor:
-    """Both keep a NaN."""
-    if CELL == RELU:
-        h = tl.where(x < 0, 0.0, x)
-    else:
-        size = tl.abs(x)
-        q = exp(-2 * size)
-        h = (1 - q) * inverse(1 + q)
-        # Near 0, 1 - q has lost most of its digits, and the series is exact to rounding.
-        SMALL: tl.constexpr = 1e-4 if x.dtype == tl.float64 else 0.02
-        h = tl.where(size < SMALL, x - x * x * x * (1 / 3), tl.where(x < 0, -h, h))
-    return h
+class Gradient(NamedTuple):
+    """By each argument of `forward`, as in the reference."""
+
+    x: tl.tuple
+    recurrent: tl.tuple
+    before: tl.tuple
+    p: tl.tuple
 
 
-@triton.jit
-def step_cell(x: tl.tensor, old: Cell, neurons: Neurons, kappa: tl.tensor, CELL: tl.constexpr) -> Cell:
-    v, w = old.v, old.w
-    if CELL == TANH:
-        h = activation(x, CELL)
-    else:
-        if CELL == RADLIF:
-            w = neurons.beta * old.w + neurons.a * old.v + neurons.b * old.h
-            x -= w
-        v = neurons.lam * (old.v - old.h) + (1 - neurons.lam) * x
-        h = (v > 1).to(x.dtype)
-    return Cell(h, kappa * old.r + (1 - kappa) * h, v, w)
+@dataclass(frozen=True)
+class CellKernel:
+    """The constexpr argument through which a kernel reaches a cell."""
+
+    entry: Cell
+    forward: triton.JITFunction
+    slope: "triton.JITFunction | None"
+    backward: triton.JITFunction
+    planes: int
+    saved: int
+    constants: int
+    source: str
+
+
+@cache
+def kernel_of(cell: Cell) -> CellKernel:
+    module = import_module(f"{__name__}.{cell.kernel}")
+    functions = {"forward": module.forward, "slope": getattr(module, "slope", None), "backward": module.backward}
+    counts = {"planes": cell.outputs + len(cell.state), "saved": module.SAVED, "constants": len(cell.constants)}
+    return CellKernel(cell, **functions, **counts, source=source_key(*filter(None, functions.values())))
 
 
 @triton.jit
-def slope_at(h: tl.tensor, v: tl.tensor, CELL: tl.constexpr) -> tl.tensor:
-    if CELL == TANH:
-        slope = 1 - h * h
-    elif CELL == RELU:
-        slope = (h > 0).to(h.dtype)
-    else:
-        slope = tl.maximum(1 - tl.abs(v - 1), 0.0)
-    return slope
+def step(x: tl.tuple, recurrent: tl.tuple, before: tl.tuple, p: tl.tuple, CELL: tl.constexpr) -> Unit:
+    """One step of any cell, from each gate's W_xh u + b and W_hh h. Without recurrence, the second is not read."""
+    cell: tl.constexpr = CELL.entry
+    sums: tl.tuple = ()
+    for gate in tl.static_range(len(x)):
+        sums += (x[gate] + recurrent[gate] if cell.has_recurrence and not cell.separate_sums else x[gate],)
+    after, saved = CELL.forward(sums, recurrent, before, p, cell)
+    return Unit(before, after, saved, p)
 
 
 @triton.jit
-def input_signal(delta: tl.tensor, neurons: Neurons, CELL: tl.constexpr) -> tl.tensor:
-    """d = c * delta: the signal by the summed input."""
-    if CELL != TANH:
-        delta *= 1 - neurons.lam
-    return delta
+def slope_of(unit: Unit, CELL: tl.constexpr) -> tl.tensor:
+    cell: tl.constexpr = CELL.entry
+    return tl.zeros_like(unit.after[0]) + 1 if CELL.slope is None else CELL.slope(unit, cell)
 
 
 @triton.jit
-def choose(rows: tl.tensor, a: Cell, b: Cell) -> Cell:
-    at = rows[None, :]
-    return Cell(tl.where(at, a.h, b.h), tl.where(at, a.r, b.r), tl.where(at, a.v, b.v), tl.where(at, a.w, b.w))
-
-
-@triton.jit
-def reset(cell: Cell, keep: tl.tensor) -> Cell:
-    at = keep[None, :]
-    return Cell(cell.h * at, cell.r * at, cell.v * at, cell.w * at)
-
-
-@triton.jit
-def load_neurons(at: tl.tensor, H: tl.constexpr, mask: tl.tensor, CELL: tl.constexpr) -> Neurons:
-    if CELL == TANH:
-        none = tl.full((1, 1), 0, at.dtype.element_ty)
-        neurons = Neurons(none, none, none, none)
-    else:
-        at, mask = at[:, None], mask[:, None]
-        lam, beta = tl.load(at, mask, 0.0), tl.load(at + H, mask, 0.0)
-        neurons = Neurons(lam, beta, tl.load(at + 2 * H, mask, 0.0), tl.load(at + 3 * H, mask, 0.0))
-    return neurons
+def backward(unit: Unit, after: tl.tuple, CELL: tl.constexpr) -> Gradient:
+    """`after` has each output's gradient times the slope, then what the next step passed back to the private planes."""
+    cell: tl.constexpr = CELL.entry
+    return CELL.backward(unit, after, cell)

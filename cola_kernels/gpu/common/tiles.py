@@ -10,6 +10,11 @@ EXACT, TF32, BF16, FP16 = map(tl.constexpr, range(len(PRECISIONS)))
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+def source_key(*functions: triton.JITFunction) -> str:
+    """Triton's disk cache knows a constexpr record by its repr. This makes that change with the functions inside it."""
+    return "" if INTERPRETED else "".join(function.cache_key[:16] for function in functions)
+
+
 @triton.jit
 def inverse(x: tl.tensor) -> tl.tensor:
     """1 / x, for x from 1e-37 to 1e37. In fp32 this is one instruction, good to 1 ulp, where a division takes six."""
@@ -24,6 +29,21 @@ def inverse(x: tl.tensor) -> tl.tensor:
 def exp(x: tl.tensor) -> tl.tensor:
     """Unlike tl.exp, this spends no instructions on results below 1e-38."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return inverse(1 + exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    size = tl.abs(x)
+    q = exp(-2 * size)
+    h = (1 - q) * inverse(1 + q)
+    # Near 0, 1 - q has lost most of its digits, and the series is exact to rounding.
+    SMALL: tl.constexpr = 1e-4 if x.dtype == tl.float64 else 0.02
+    return tl.where(size < SMALL, x - x * x * x * (1 / 3), tl.where(x < 0, -h, h))
 
 
 @triton.jit

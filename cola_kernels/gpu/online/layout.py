@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from cola_kernels import job
-from cola_kernels.gpu.cells import RADLIF, TANH, Cell, Neurons, load_neurons
+from cola_kernels.gpu.common.old_cells import RADLIF, TANH, Cell, Neurons, load_neurons
 from cola_kernels.gpu.common.rule import load_settings
 from cola_kernels.gpu.online.step_size import Norms
 from cola_kernels.reference import Settings

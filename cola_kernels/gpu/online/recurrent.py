@@ -8,7 +8,7 @@ warps, and this form gives each warp its own columns for both products, so W_hh 
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import TANH
+from cola_kernels.gpu.common.old_cells import TANH
 from cola_kernels.gpu.common.tiles import product
 from cola_kernels.gpu.online.step_size import Steps, descend
 

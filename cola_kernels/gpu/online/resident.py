@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import Cell, Neurons, choose, input_signal, reset, slope_at, step_cell
+from cola_kernels.gpu.common.old_cells import Cell, Neurons, choose, input_signal, reset, slope_at, step_cell
 from cola_kernels.gpu.common.rule import (
     LoopGain,
     Signal,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import choose, reset, step_cell
+from cola_kernels.gpu.common.old_cells import choose, reset, step_cell
 from cola_kernels.gpu.common.rule import store_three
 from cola_kernels.gpu.common.tiles import contract, next_axis, span, whole_sums
 from cola_kernels.gpu.online.layout import (

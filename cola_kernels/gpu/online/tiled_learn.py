@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import TANH, input_signal, slope_at
+from cola_kernels.gpu.common.old_cells import TANH, input_signal, slope_at
 from cola_kernels.gpu.common.rule import (
     alpha_sums,
     fit_alpha,

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu.cells import CELLS
+from cola_kernels.gpu.common.old_cells import CELLS
 from cola_kernels.gpu.common.runtime import constant, count, launch, padded, window_steps
 from cola_kernels.gpu.online import feed
 from cola_kernels.gpu.online.layout import Shape, Tally, Work

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import activation, slope_at
+from cola_kernels.gpu.common.old_cells import activation, slope_at
 from cola_kernels.gpu.common.tiles import contract, next_axis, product, span
 
 

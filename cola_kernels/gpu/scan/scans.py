@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cola_kernels.gpu.cells import RELU, TANH
 from cola_kernels.gpu.common import replay, runtime
+from cola_kernels.gpu.common.old_cells import RELU, TANH
 from cola_kernels.gpu.common.runtime import count, launch, padded
 from cola_kernels.gpu.common.tiles import EXACT
 from cola_kernels.gpu.scan import scan_kernels, signal_kernels

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.cells import slope_at
+from cola_kernels.gpu.common.old_cells import slope_at
 from cola_kernels.gpu.common.rule import (
     LoopGain,
     Signal,
