@@ -21,6 +21,7 @@ from cola_kernels.storage.blank import shapes_only
 from cola_kernels.storage.values import Decoder, Encoder
 
 FORMAT = 2
+MOST_METADATA_BYTES = 50_000_000  # safetensors reads a header of 100 MB at most
 OWN = "own"  # what a `config()` says in place of a module that the user built
 
 _Kind = TypeVar("_Kind", bound=type)
@@ -42,6 +43,8 @@ def save(net: Any, path: str | os.PathLike[str], *, notes: dict[str, Any] | None
     """Writes the weights, statistics and settings. An earlier file stays whole until the new one is complete."""
     import safetensors.torch
 
+    if not isinstance(notes, dict | None):
+        raise TypeError(f"notes is a {type(notes).__name__}, expected a dict")
     encoder = Encoder(_describe)
     model = _describe(net, "", encoder)
     metadata = {
@@ -50,6 +53,11 @@ def save(net: Any, path: str | os.PathLike[str], *, notes: dict[str, Any] | None
         **{name: json.dumps(part) for name, part in model.items()},
         "notes": json.dumps(encoder.encode(notes or {}, "notes")),
     }
+    if (size := len(json.dumps(metadata))) > MOST_METADATA_BYTES:
+        raise ValueError(
+            f"cannot save {path}: its notes and settings take {size:,} bytes, and the limit is "
+            f"{MOST_METADATA_BYTES:,}; give long lists of numbers as arrays"
+        )
     write_atomically(path, safetensors.torch.save(encoder.tensors, metadata))
 
 

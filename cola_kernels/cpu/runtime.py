@@ -1,5 +1,6 @@
 """The extension, and the instruction set and threads that it runs on."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -8,6 +9,9 @@ import torch
 
 # Loaded after torch, so that both share one OpenMP library and one pool of threads.
 extension = import_module("cola_kernels._C")
+
+# A forked child inherits that pool without its threads, so torch's own operations would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 

@@ -1,8 +1,8 @@
 """Python values as JSON beside a table of tensors.
 
-These come back as they were: None, booleans, numbers, text, lists, tuples, dicts, tensors, NumPy arrays, and models.
-A NumPy scalar comes back as a Python number, and a path, a device or a dtype as its text. What JSON lacks is written as
-an object with its type under the key "$".
+These come back as they were: None, booleans, numbers, text, lists, tuples, dicts, tensors, NumPy arrays, cells and
+models. A NumPy scalar comes back as a Python number, and a path, a device or a dtype as its text. What JSON lacks is
+written as an object with its type under the key "$".
 """
 
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from cola_kernels import cells
 
 
 class Encoder:
@@ -24,13 +26,17 @@ class Encoder:
     def encode(self, value: Any, name: str) -> Any:
         """`name` says where the value lies, for messages and for its tensors' names."""
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-            return value.item()
+            return float(value) if value.dtype.kind == "f" else value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, PurePath | torch.device | torch.dtype):
             return str(value)
+        if isinstance(value, cells.Cell):
+            return {"$": "cell", "config": self.encode(value.config(), name)}
         if isinstance(value, Tensor):
             return {"$": "tensor", "name": self._keep(value, name)}
+        if np.ma.isMaskedArray(value):
+            raise TypeError(f"cannot save {name}, a masked array; fill its gaps with NaN")
         if isinstance(value, np.ndarray | np.generic):
             return self._array(np.asarray(value), name)
         if isinstance(value, list | tuple):
@@ -85,6 +91,8 @@ class Decoder:
                 return tuple(self.decode(value["items"]))
             case "dict":
                 return dict(self.decode(value["items"]))
+            case "cell":
+                return cells.resolve(self.decode(value["config"]))
             case "model":
                 return self.build(value, self)
         return {key: self.decode(item) for key, item in value.items()}

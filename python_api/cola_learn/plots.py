@@ -29,6 +29,8 @@ class LearningCurve:
     def draw(self, title: str, label: str, losses: list[list[float]], scores: list[list[float]]) -> None:
         """Each point is [epoch, value]."""
         for axes, name, points in zip(self.axes, ("training loss", label), (losses, scores), strict=True):
+            if not points:
+                continue
             epochs, values = zip(*points, strict=True)
             axes.plot(epochs, values, marker="." if len(points) < 50 else None)
             axes.set(xlabel="epoch", ylabel=name, yscale="log" if max(values) > 20 * min(values) > 0 else "linear")

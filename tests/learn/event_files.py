@@ -77,9 +77,7 @@ def cifar_aedat2(folder, samples):
     for seed, (train, label) in enumerate(samples):
         t, p, y, x = recording(label, seed)
         address = (127 - x) << 8 | (127 - y) << 1 | (1 - p)  # the inverse of SpikingJelly's reader
-        content = (
-            b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + np.array([address, t], ">u4").T.tobytes()
-        )
+        content = b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + np.array([address, t], ">u4").T.tobytes()
         put(_cifar_path(folder, seed, train, label, "aedat"), content)
 
 

@@ -69,7 +69,7 @@ def test_real_targets_are_fitted_in_units_of_their_deviation(command, tmp_path):
     [
         (("--cell", "conv"), "expects frames [N, T, C, Y, X]"),
         (("--cell", "egru", "--layers", 2), "num_layers is 2, expected 1"),
-        (("--cell", "lstm"), "'egru', 'conv'"),
+        (("--cell", "lsmt"), "'egru', 'conv'"),
     ],
 )
 def test_a_cell_that_does_not_fit_is_refused(command, options, message, tmp_path):

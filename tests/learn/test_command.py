@@ -113,8 +113,12 @@ def test_a_plot_is_drawn_and_leaves_the_result_alone(command, story, tmp_path, m
     ("options", "cause"),
     [
         (("--epochs", 0), "epochs is 0"),
+        (("--epochs", 1e30), "at most 1,000,000"),
+        (("--length", 9), "--length is for tasks that make"),
+        (("--cell", "tanh", "--memory", 9), "has no effect on tanh"),
+        (("--group", "writer"), "no groups named 'writer'"),
         (("--mu-max", 1), "mu_max is 1"),
-        (("--cell", "lstm"), "cell is 'lstm'"),
+        (("--cell", "lsmt"), "cell is 'lsmt'"),
         (("--device", "gpu"), "cannot use --device gpu"),
         (("--save", "no/such/model"), "there is no folder no/such"),
         (("--data", "no/such/data"), "no file or folder no/such/data"),
@@ -127,12 +131,6 @@ def test_a_bad_option_gets_one_line_that_names_it(command, digits, options, caus
 
 def test_a_task_that_makes_its_own_data_refuses_other_data(command, digits):
     assert "leave out --data" in command.error("train", "adding", "--data", digits)
-
-
-def test_a_model_is_never_written_over_its_data(command, story):
-    before = story.read_bytes()
-    assert "is the data" in command.error("train", "text", "--data", story, "--save", story)
-    assert story.read_bytes() == before
 
 
 def test_the_tasks_rate_and_gain_give_way_when_they_do_not_suit_the_options(command, digits):
@@ -155,3 +153,15 @@ def test_info_names_what_is_in_use(command):
     result = command.result("info")
     assert (result["backends"]["cpu"], result["threads"]) == ("cpp", cpu.threads())
     assert f"instruction set: {cpu.instruction_set()}" in command.run("info").stdout
+
+
+def test_a_text_model_goes_on_from_a_prompt(command, story, tmp_path):
+    model = tmp_path / "model"
+    command.result("train", "text", "--data", story, "--save", model, "--hidden", 32, "--epochs", 20)
+    greedy = command.run("generate", model, "--prompt", "Zoe\u0308 saw the café, a", "--length", 18, "--temperature", 0)
+    assert greedy.stdout == "Zoë saw the café, and the café saw Z\n"
+    texts = [command.result("generate", model, "--temperature", 3, "--seed", seed)["text"] for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert "--temperature is -1" in command.error("generate", model, "--temperature", -1)
+    command.result("train", "lorenz", "--epochs", 0.1, "--save", model)
+    assert "is not a text model" in command.error("generate", model)

@@ -5,6 +5,7 @@ Results go to standard output and all else to standard error, so `--json` can be
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ import rich.progress
 import torch
 import typer
 
+from cola_kernels.checkpoint import read_notes
 from cola_learn.training import Dataset
 
 Data = Annotated[
@@ -36,6 +38,11 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, FloatingPointError, ModuleNotFoundError, MemoryError) as error:
         typer.echo(f"error: {str(error) or 'out of memory'}", err=True)
         raise typer.Exit(1) from None
+    except RuntimeError as error:
+        if not (asked := re.search(r"tried to allocate ([\d.]+ \w+)", str(error), re.IGNORECASE)):
+            raise
+        typer.echo(f"error: there is no memory left for {asked[1]}; lower the sizes or --batch-size", err=True)
+        raise typer.Exit(1) from None
 
 
 def check_device(device: str) -> None:
@@ -45,15 +52,38 @@ def check_device(device: str) -> None:
         raise ValueError(f"cannot use --device {device}: {str(error).splitlines()[0]}") from None
 
 
-def check_writable(*paths: Path | None) -> None:
-    """So that a mistake in a path shows before the training, not after it."""
-    for path in filter(None, paths):
-        if path.is_dir():
-            raise IsADirectoryError(f"cannot write {path}: it is a folder, expected a file name")
+def bookmark_path(model: Path) -> Path:
+    """Where an unfinished run is kept."""
+    return model.with_name(model.name + ".resume")
+
+
+def check_writable(model: Path | None, picture: Path | None = None, data: Path | None = None) -> None:
+    """So that a mistake in a path shows before the training. An output may replace only one of its own kind."""
+    outputs = {"model": model, "unfinished run": model and model.name and bookmark_path(model), "picture": picture}
+    taken = {data.resolve(): "data"} if data else {}
+    for kind, path in outputs.items():
+        if not path:
+            continue
+        if path.exists() and not path.is_file():
+            raise IsADirectoryError(f"cannot write {path}: it is a folder or a device, expected a file name")
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
         if not os.access(path.parent, os.W_OK):
             raise PermissionError(f"cannot write {path}: the folder {path.parent} is read-only")
+        if (other := taken.setdefault(path.resolve(), kind)) != kind:
+            raise ValueError(f"{path} is the {other}, which would be lost; write the {kind} to another file")
+        if path.exists() and path.stat().st_size and _held_in(path) != (None if kind == "picture" else kind):
+            raise ValueError(
+                f"{path} holds no {kind}, and what it does hold would be lost; move it or use another name"
+            )
+
+
+def _held_in(path: Path) -> str | None:
+    """Which kind of checkpoint a file is, if any."""
+    try:
+        return "unfinished run" if "progress" in read_notes(path) else "model"
+    except ValueError:
+        return None
 
 
 @contextmanager

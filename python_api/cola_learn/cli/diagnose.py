@@ -1,6 +1,6 @@
 """cola-kernels diagnose TASK"""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,9 @@ from cola_learn import plots
 from cola_learn.cli import common
 from cola_learn.sweep import KINDS, sweep
 from cola_learn.tasks import TASKS, Source
+from cola_learn.tasks.recipe import choose
+
+MOST_GAINS = 1000
 
 # The fields of a Diagnosis that are shown: column heading, and axis label.
 FIGURES = {
@@ -41,11 +44,13 @@ def diagnose(
             raise ValueError(f"there is no task {task!r}, expected one of {', '.join(TASKS)}")
         values = read_gains(gains)
         common.check_device(device)
-        common.check_writable(plot)
+        common.check_writable(None, plot, data)
         canvas = plots.new_figure(plot, 4, rows=2) if plot else None
-        usual = TASKS[task].recipe
-        recipe = replace(usual, hidden_size=hidden_size or usual.hidden_size, epochs=epochs, seed=seed)
-        problem = TASKS[task].load(Source(data, recipe, {}))
+        named: dict[str, Any] = {"rule": "cola", "epochs": epochs, "seed": seed}
+        named |= {"hidden_size": hidden_size} if hidden_size else {}
+        recipes = [recipe for recipe in TASKS[task].recipes if recipe.cell != "lru"]  # an LRU has no W_hh
+        recipe = choose(recipes, named) if recipes else choose(TASKS[task].recipes, named | {"cell": "tanh"})
+        problem = TASKS[task].load(Source(data, recipe, {}, frozenset([*named, "cell"])))
         with common.progress_bar(task) as show:
             rows = sweep(TASKS[task], problem, recipe, values, rank, device, show)
         metric = problem.test.metric
@@ -58,9 +63,12 @@ def diagnose(
 
 def read_gains(text: str) -> list[float]:
     try:
-        return sorted({float(part) for part in text.split(",")})
+        gains = sorted({float(part) for part in text.split(",")})
     except ValueError:
         raise ValueError(f"--gains is {text!r}, expected numbers such as 0.5,1,1.5") from None
+    if len(gains) > MOST_GAINS:
+        raise ValueError(f"--gains has {len(gains)} values, expected at most {MOST_GAINS}")
+    return gains
 
 
 def table(rows: list[dict[str, Any]], when: str, metric: str = "") -> list[str]:

@@ -11,7 +11,7 @@ from cola_kernels.nn.base import one_of
 from cola_kernels.ops.backends import BACKENDS
 from cola_learn.cli import common
 from cola_learn.slp import command as slp
-from cola_learn.tasks import TASKS, Recipe, Source
+from cola_learn.tasks import TASKS, Problem, Recipe, Source
 
 
 def evaluate(
@@ -41,10 +41,22 @@ def _score(
     net = ck.load(model, device=device)
     net.backend = one_of("backend", backend, BACKENDS)
     problem = task.load(Source(data, Recipe(**notes["recipe"]), notes["data"]))
-    size, expected = problem.layer.get("input_size"), getattr(net, "input_size", None)
-    if size and expected and size != expected:
-        raise ValueError(f"{data} has {size} inputs to a step, expected {expected} like the data that {model} learnt")
+    _check_fits(problem, net, f"{data or task.name} does not suit {model}")
     rest, held_out = problem.parts(validate)
     if rest is not problem.train and not notes.get("validate"):
         raise ValueError(f"{model} has learnt from the validation data; train it with --validate to hold that out")
     return common.scored(task.name, held_out.to(device), net, validate)
+
+
+def _check_fits(problem: Problem, net: Any, complaint: str) -> None:
+    """Data with fewer classes than the model has is fine."""
+    inputs, outputs = problem.layer.get("input_size"), problem.layer.get("output_size")
+    loss = problem.layer.get("loss", "cross_entropy")
+    if loss != getattr(net, "loss", loss):
+        found, expected = ("values", "classes") if loss == "mse" else ("classes", "values")
+        raise ValueError(f"{complaint}: its targets are {found}, and the model has learnt {expected}")
+    if inputs and inputs != getattr(net, "input_size", inputs):
+        raise ValueError(f"{complaint}: it has {inputs} inputs to a step, expected {net.input_size}")
+    known = getattr(net, "output_size", outputs)
+    if outputs and (outputs != known if loss == "mse" else outputs > known):
+        raise ValueError(f"{complaint}: it has {outputs} {'targets' if loss == 'mse' else 'classes'}, expected {known}")

@@ -20,6 +20,7 @@ def info(as_json: Json = False) -> None:
         "backends": backends,
         "instruction_set": cpu.instruction_set(),
         "threads": cpu.threads(),
+        "has_threads": cpu.has_threads(),
         "gpus": gpus,
         "versions": versions,
     }
@@ -28,7 +29,7 @@ def info(as_json: Json = False) -> None:
         as_json,
         "back end: " + ", ".join(f"{backend} on {device}" for device, backend in backends.items()),
         f"instruction set: {cpu.instruction_set()} (this machine runs {', '.join(cpu.instruction_sets())})",
-        f"threads: {cpu.threads()}",
+        f"threads: {cpu.threads()}" + ("" if cpu.has_threads() else " (this build has no OpenMP, and so no threads)"),
         f"GPUs: {', '.join(gpus) or 'none'}",
         *(f"{name}: {version or 'not installed'}" for name, version in versions.items()),
     )

@@ -12,7 +12,8 @@ import typer
 
 import cola_kernels as ck
 from cola_kernels.checkpoint import read_notes
-from cola_learn.training import Progress
+from cola_learn.cli.common import bookmark_path
+from cola_learn.training import Dataset, Progress
 
 SECONDS_BETWEEN_SAVES = 10
 
@@ -28,19 +29,20 @@ class History:
 class Bookmark:
     """`model`.resume holds the run until it ends. Inside `with`, Ctrl-C and SIGTERM wait for the next `update`."""
 
-    def __init__(self, model: Path | None, notes: dict[str, Any]) -> None:
-        self.path = model and model.with_name(model.name + ".resume")
-        self.notes = notes
+    def __init__(self, model: Path | None, notes: dict[str, Any], data: Dataset) -> None:
+        self.path = model and bookmark_path(model)
+        self.notes = notes | {"training data": data.checksum()} if model else notes
         self.saved_at = time.monotonic()
         self.handlers: dict[int, Any] = {}
         self.stopped_by = 0
 
     def restore(self, net: Any, device: str) -> tuple[Progress, History]:
         """Loads the unfinished run into `net`, if there is one."""
-        if not (self.path and self.path.exists()):
+        if not (self.path and self.path.exists() and self.path.stat().st_size):
             return Progress(), History()
         theirs, ours = (notes.get("recipe", {}) | notes for notes in (read_notes(self.path), self.notes))
-        if differing := [name for name in ours if name != "recipe" and theirs.get(name) != ours[name]]:
+        differing = [name for name in ours if name != "recipe" and theirs.get(name, ours[name]) != ours[name]]
+        if differing:
             raise ValueError(
                 f"{self.path} holds an unfinished run that differs in its {', '.join(differing)}; "
                 "repeat that run's command to finish it, or delete the file to start afresh"
@@ -48,7 +50,7 @@ class Bookmark:
         net.load_state_dict(ck.load(self.path).state_dict())
         progress = Progress(**theirs["progress"])
         if progress.state is not None:
-            progress = progress._replace(state=torch.tensor(progress.state, device=device))
+            progress = progress._replace(state=torch.as_tensor(progress.state, device=device))
         typer.echo(f"resuming from {progress.done:.0%}", err=True)
         return progress, History(**theirs["history"])
 
@@ -56,16 +58,11 @@ class Bookmark:
         """To be called between two calls of the layer."""
         stopped_by = self.stopped_by
         if self.path and (stopped_by or time.monotonic() - self.saved_at >= SECONDS_BETWEEN_SAVES):
-            position = progress._asdict() | {"state": None if progress.state is None else progress.state.tolist()}
-            ck.save(net, self.path, notes=self.notes | {"progress": position, "history": vars(history)})
+            ck.save(net, self.path, notes=self.notes | {"progress": progress._asdict(), "history": vars(history)})
             self.saved_at = time.monotonic()
         if stopped_by:
             typer.echo(f"stopped at {progress.done:.0%}; run the same command to go on", err=True)
             raise typer.Exit(128 + stopped_by)
-
-    def remove(self) -> None:
-        if self.path:
-            self.path.unlink(missing_ok=True)
 
     def __enter__(self) -> Self:
         if self.path:

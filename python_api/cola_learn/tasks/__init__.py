@@ -1,7 +1,8 @@
 """The task table. Each entry is a `cola-kernels train` command, and `evaluate` can score the models that it saves."""
 
 from cola_learn.tasks import cells, rows, synthetic, text
-from cola_learn.tasks.task import Problem, Recipe, Source, Task
+from cola_learn.tasks.recipe import Recipe
+from cola_learn.tasks.task import Problem, Source, Task
 
 _TABLE = [
     synthetic.ADDING,

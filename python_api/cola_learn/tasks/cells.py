@@ -11,7 +11,8 @@ from torch import Tensor
 import cola_kernels as ck
 from cola_kernels.nn.base import one_of
 from cola_kernels.nn.cells import CELLS
-from cola_learn.data.events import EVENT_SETS, read_events
+from cola_learn.data.event_formats import CIFAR_ORIGINAL
+from cola_learn.data.events import EVENT_SETS, read_counts
 from cola_learn.data.files import Arrays
 from cola_learn.data.mnist import read_fashion_mnist, read_mnist
 from cola_learn.data.npz import read_npz
@@ -37,7 +38,7 @@ class Stills(Sequences):
 def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = None, **placement: Any) -> Any:
     """`widths` are a ConvRNN's encoder's."""
     if one_of("cell", recipe.cell, (*CELLS, "egru", "conv")) in CELLS:
-        if recipe.cell in SPIKING and recipe.lr is None and recipe.update == "normalized":
+        if recipe.cell in SPIKING and recipe.lr is None and recipe.update_in_use == "normalized":
             # A falling rate may start above the layer's own, the more so the fewer steps a label is learnt from.
             lr = min(0.3, 12 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
             recipe = replace(recipe, lr=round(max(0.08, float(lr)), 2))
@@ -87,9 +88,25 @@ def problem_of(
 
 def load_events(name: str, source: Source) -> Problem:
     """A recording ends with its last event: the silence after it says nothing of its class."""
-    arrays = read_events(name, source.path)
+    arrays, edition, persons = read_counts(name, source.path)
+    if source.notes.get("edition", edition) != edition:
+        raise ValueError(f"these are {edition} files, but the model learnt from {source.notes['edition']} files")
+    if source.notes and "edition" not in source.notes and edition == CIFAR_ORIGINAL:
+        arrays = arrays._replace(x_train=first_cifar_layout(arrays.x_train), x_test=first_cifar_layout(arrays.x_test))
     lengths = [x.shape[1] - np.flip(x.any((2, 3, 4)), 1).argmax(1) for x in arrays[::2]]
-    return problem_of(arrays, source, {"output_size": EVENT_SETS[name].classes}, lengths)
+    problem = problem_of(arrays, source, {"output_size": EVENT_SETS[name].classes}, lengths)
+    counts = f"read {len(arrays.y_train):,} training and {len(arrays.y_test):,} test recordings"
+    return replace(
+        problem,
+        notes=problem.notes | ({"edition": edition} if edition else {}),
+        groups={} if persons is None else {"speaker" if name == "shd" else "user": persons},
+        description=f"{counts} from {edition} files" if edition else counts,
+    )
+
+
+def first_cifar_layout(counts: np.ndarray) -> np.ndarray:
+    """CIFAR10-DVS frames [N, T, P, Y, X] as the models saved by release 0.1.0 saw them: in the sensor's raw order."""
+    return np.ascontiguousarray(counts[:, :, ::-1, ::-1, ::-1].swapaxes(3, 4))
 
 
 def load_npz(source: Source) -> Problem:

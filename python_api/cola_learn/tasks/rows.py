@@ -1,6 +1,7 @@
 """Classifying images row by row, and sensor windows step by step."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from cola_learn.data.cifar import read_cifar10
 from cola_learn.data.har import read_har
@@ -14,10 +15,12 @@ def load_cifar10(source: Source) -> Problem:
     return classification((x_train.reshape(-1, 32, 96), y_train, x_test.reshape(-1, 32, 96), y_test), source)
 
 
+def har_file(path: Path | None) -> Path | None:
+    return path / "har_windows.npz" if path and (path / "har_windows.npz").exists() else path
+
+
 def load_har(source: Source) -> Problem:
-    path = source.path
-    if path and (path / "har_windows.npz").exists():
-        path /= "har_windows.npz"
+    path = har_file(source.path)
     arrays = read_npz(path).arrays if path and path.suffix == ".npz" else read_har(path)
     problem = classification(arrays, source, per_feature=True)
     # Windows overlap and come in order of subject, so a random part would be far easier than the test set.
@@ -33,5 +36,9 @@ ROW_MNIST = Task(
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(
-    "har", "Classify activities from 128 steps of a phone's motion sensors.", load_har, Recipe(epochs=5, batch_size=128)
+    "har",
+    "Classify activities from 128 steps of a phone's motion sensors.",
+    load_har,
+    Recipe(epochs=5, batch_size=128),
+    data_file=har_file,
 )

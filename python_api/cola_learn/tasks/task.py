@@ -1,7 +1,7 @@
 """What a task is made of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,35 +10,14 @@ import torch
 from torch import Tensor
 
 import cola_kernels as ck
-from cola_learn.training import Dataset, Plan, Sequences
+from cola_kernels import cells
+from cola_kernels.spec.checks import one_of
+from cola_learn.tasks.recipe import Recipe
+from cola_learn.training import Dataset, Sequences
 
 VALIDATION_SHARE = 0.1
+STREAM_MEMORY = 16  # steps
 SCALING_SAMPLE = 2**22  # values
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that decides a run's result besides its data. None leaves a setting to the layer."""
-
-    hidden_size: int = 128
-    num_layers: int = 1
-    cell: str = "tanh"
-    epochs: float = 10
-    batch_size: int = 64
-    lr: float | None = None
-    gain: float | None = None
-    mu_max: float | None = None
-    readout_lr_ratio: float | None = None
-    update: str = "normalized"
-    seed: int = 0
-
-    def plan(self) -> Plan:
-        return Plan(self.epochs, self.batch_size, self.seed)
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments that every online layer takes. A fixed data set needs no weight decay."""
-        names = "lr", "gain", "mu_max", "readout_lr_ratio", "update"
-        return {name: getattr(self, name) for name in names} | {"weight_decay": 0.0}
 
 
 @dataclass(frozen=True)
@@ -51,6 +30,9 @@ class Problem:
     valid: Dataset | None = None  # where the data set has an official one
     notes: dict[str, Any] = field(default_factory=dict)  # how inputs are coded; saved with the model
     rest: Dataset | None = None  # `train` without `valid`, where that is a part of it
+    groups: dict[str, np.ndarray] = field(default_factory=dict)  # such as each training sequence's "speaker"
+    description: str = ""  # how the data was read, for the user
+    recipe: Recipe | None = None  # replaces the run's, where the data decides some of it
 
     def parts(self, validate: bool) -> tuple[Dataset, Dataset]:
         """What to train on and what to score."""
@@ -65,11 +47,30 @@ class Source(NamedTuple):
     path: Path | None  # --data
     recipe: Recipe
     notes: dict[str, Any]  # when a saved model is scored, the Problem's notes from its training; otherwise empty
+    named: frozenset[str] = frozenset()  # the fields of the recipe that the user gave
 
 
 def online_rnn(problem: Problem, recipe: Recipe, **placement: Any) -> Any:
-    sizes: dict[str, Any] = {"hidden_size": recipe.hidden_size, "num_layers": recipe.num_layers}
-    return ck.OnlineRNN(**problem.layer, **sizes, cell=recipe.cell, **recipe.settings(), **placement)
+    """An LRU is linear, so the recipe's layers are dense ones on top of it."""
+    cell: Any = one_of("cell", recipe.cell, tuple(cells.NAMES))
+    layers, entry = recipe.num_layers, cells.NAMES[cell]
+    if hasattr(entry, "memory"):
+        cell = replace(entry, memory=_memory(problem, recipe))  # type: ignore[call-arg]
+    elif recipe.memory is not None:
+        raise ValueError(f"--memory is for the cells gru, lstm and lru, and has no effect on {cell}")
+    if recipe.cell == "lru":
+        cell, layers = [cell, *[cells.Tanh(recurrent=False)] * layers], layers + 1
+    if recipe.sequence_loss and not problem.train.one_target:
+        raise ValueError("--sequence-loss is for one target to a sequence, and this task has one at many steps")
+    sizes: dict[str, Any] = {"hidden_size": recipe.hidden_size, "num_layers": layers}
+    return ck.OnlineRNN(**problem.layer, **sizes, cell=cell, **recipe.settings(), **placement)
+
+
+def _memory(problem: Problem, recipe: Recipe) -> float:
+    """As long as the sequences, unless the recipe says otherwise."""
+    if recipe.memory is not None:
+        return recipe.memory
+    return max(2, int(problem.train.lengths.max())) if isinstance(problem.train, Sequences) else STREAM_MEMORY
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,12 @@ class Task:
     load: Callable[[Source], Problem]
     recipe: Recipe  # the command's defaults
     build: Callable[..., Any] = online_rnn  # (problem, recipe, backend=, device=) -> the layer
+    others: tuple[Recipe, ...] = ()  # tuned for other cells or rules, which the user may ask for
+    data_file: Callable[[Path | None], Path | None] = lambda path: path  # the file that --data stands for
+
+    @property
+    def recipes(self) -> tuple[Recipe, ...]:
+        return self.recipe, *self.others
 
     def new_net(self, problem: Problem, recipe: Recipe, backend: str = "auto", device: str = "cpu") -> Any:
         torch.manual_seed(recipe.seed)

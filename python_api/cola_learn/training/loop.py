@@ -1,7 +1,7 @@
 """The training loop: long fused calls, with the learning rate falling inside each."""
 
-import math
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,6 +15,7 @@ import cola_kernels as ck
 # A call is long enough to hide Python's share, and short enough that its inputs are still in the cache.
 MOST_ROW_STEPS = 2**16
 MOST_INPUT_VALUES = 2**21
+MOST_EPOCHS = 10**6
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Plan:
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 < self.epochs < math.inf:
-            raise ValueError(f"epochs is {self.epochs}, expected a finite number above 0")
+        if not 0 < self.epochs <= MOST_EPOCHS:
+            raise ValueError(f"epochs is {self.epochs}, expected more than 0 and at most {MOST_EPOCHS:,}")
         if self.batch_size < 1:
             raise ValueError(f"batch_size is {self.batch_size}, expected at least 1")
 
@@ -53,7 +54,14 @@ class Dataset(Protocol):
     def metric(self) -> str:
         """What `score` measures: "accuracy", "mse" or "nats"."""
 
+    @property
+    def one_target(self) -> bool:
+        """Whether each sequence has one target, and not one for each step."""
+
     def __getitem__(self, which: slice) -> Self: ...
+
+    def checksum(self) -> int:
+        """Tells these inputs and targets from others."""
 
     def calls(self, layer: Any, plan: Plan, skip: int) -> Iterator[Call]:
         """The plan's calls after the first `skip`."""
@@ -122,3 +130,11 @@ def gather(steps: Tensor, index: np.ndarray) -> Tensor:
     """steps[index], for an index [B, T], as a time-major view. Each row's steps are copied in one run."""
     flat = torch.from_numpy(index).to(steps.device).flatten()
     return steps.index_select(0, flat).unflatten(0, index.shape).transpose(0, 1)
+
+
+def checksum_of(*arrays: Tensor | np.ndarray) -> int:
+    checksum = 0
+    for array in arrays:
+        values = np.ascontiguousarray(array.cpu() if isinstance(array, Tensor) else array)
+        checksum = zlib.crc32(values.data, checksum)
+    return checksum

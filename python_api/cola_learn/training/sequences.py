@@ -11,7 +11,7 @@ from torch import Tensor
 import cola_kernels as ck
 from cola_kernels.nn.arguments import as_tensor
 from cola_kernels.nn.pooling import sequence_weights
-from cola_learn.training.loop import Call, Plan, first_layer, gather
+from cola_learn.training.loop import Call, Plan, checksum_of, first_layer, gather
 
 MOST_ROWS_TO_PREDICT = 256
 
@@ -63,6 +63,13 @@ class Sequences:
     @property
     def metric(self) -> str:
         return "accuracy" if self.targets.ndim == 1 else "mse"
+
+    @property
+    def one_target(self) -> bool:
+        return True
+
+    def checksum(self) -> int:
+        return checksum_of(self.steps, self.starts, self.lengths, self.targets)
 
     def padded(self) -> Tensor:
         """[longest, N, ...]. A shorter sequence repeats its last step."""

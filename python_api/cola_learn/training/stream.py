@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cola_learn.training.loop import Call, Plan, gather
+from cola_learn.training.loop import Call, Plan, checksum_of, gather
 
 # A stream is scored in parallel stretches. Each starts from a zero state, so none is made shorter than this.
 SHORTEST_STRETCH = 10_000
@@ -42,6 +42,13 @@ class Stream:
     @property
     def metric(self) -> str:
         return "nats" if self.targets.dim() == 1 else "mse"
+
+    @property
+    def one_target(self) -> bool:
+        return False
+
+    def checksum(self) -> int:
+        return checksum_of(self.inputs, self.targets)
 
     def window(self, starts: np.ndarray, steps: int) -> tuple[Tensor, Tensor]:
         """Inputs and targets, [steps, rows, ...]. The stream's end is joined to its start."""
