@@ -31,7 +31,7 @@ class Bookmark:
 
     def __init__(self, model: Path | None, notes: dict[str, Any], data: Dataset) -> None:
         self.path = model and bookmark_path(model)
-        self.notes = notes | {"training data": data.checksum()} if model else notes
+        self.notes: dict[str, Any] = notes | {"training data": data.checksum()} if model else notes
         self.saved_at = time.monotonic()
         self.handlers: dict[int, Any] = {}
         self.stopped_by = 0
