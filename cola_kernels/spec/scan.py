@@ -74,7 +74,7 @@ class Cola(NamedTuple):
     for its private planes. Of the state only h has gradients, and that of the first h is W_hh^T d at the first step.
     """
 
-    stats: Tensor  # [directions, GAIN, H]; mu is within the settings' mu_max
+    stats: Tensor  # [directions, GAIN, H]; mu is clipped to +-mu_max as it is read
     settings: Settings
     track: bool  # move the statistics, unless a delta or a new statistic is not finite; without, mu stays as it is
     # [PREV, B, H], only with `track`, one direction and unpacked inputs. It holds the step before the first, and
@@ -112,7 +112,7 @@ class Signal(NamedTuple):
 
     s: Tensor  # [B, H]
     slope: Tensor  # [B, H]
-    stats: Tensor  # [GAIN, H], moved in place; a unit whose new statistics are not all finite keeps its old ones
+    stats: Tensor  # [GAIN, H], read as in Cola; a unit whose new statistics are not all finite keeps its old ones
     prev: Tensor | None  # [PREV, B, H]: the last step's `now`; None stands for zeros
     scored: Tensor | None  # bool [B]; None stands for all rows
     settings: Settings
