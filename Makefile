@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_TRITON := $(VENV)/triton-3.6
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize check-all check-install bench gpu-check
+.PHONY: demo test lint sanitize check-all check-install check-oldest bench gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/cola-kernels train adding
@@ -26,7 +26,7 @@ sanitize: $(VENV)/.dev
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu
 
-check-all: lint sanitize $(OLDEST_TRITON)
+check-all: lint sanitize check-oldest $(OLDEST_TRITON)
 	$(BIN)/python -m pytest -m ""
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -m triton
 
@@ -36,6 +36,9 @@ gpu-check:
 
 $(OLDEST_TRITON): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ "triton==3.6.*"
+
+check-oldest: $(VENV)/.dev
+	PYTHON=$(BIN)/python tests/install/oldest.sh
 
 check-install:
 	PYTHON=$(PYTHON) tests/install/check.sh

@@ -18,5 +18,5 @@ for requirement in project["dependencies"] + extras["learn"] + extras["events"]:
 PYTHON
 )
 # The tests' own pandas has to suit the oldest NumPy.
-"$python" -m pip install --quiet --no-compile --only-binary :all: --target "$packages" $oldest pandas
-PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest tests/learn tests/test_checkpoint.py "$@"
+"$python" -m pip install --quiet --no-warn-conflicts --no-compile --only-binary :all: --target "$packages" $oldest pandas
+SCIPY_ARRAY_API=1 PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest tests/learn tests/test_checkpoint.py "$@"

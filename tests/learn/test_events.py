@@ -116,7 +116,7 @@ def test_real_n_mnist_equals_tonics_own_frames():
     "saved",
     [
         '"class","startTime_usec","endTime_usec"\n4, 1000000, 1240000\n,,\n',
-        "sep=;\r\nclass;startTime_usec;endTime_usec\r\n4;1000000;1240000\r\n",
+        "sep=;\r\nclass;startTime_usec;endTime_usec\r\n4.0;1.000000e+06;1240000\r\n",
         "User 1\n\nEndTime_usec\tCLASS \tStartTime_usec\tnote\n1240000\t4\t1000000\tfast, wide\n",
     ],
 )

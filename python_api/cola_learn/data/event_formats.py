@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -130,10 +132,19 @@ def _gesture_table(file: File) -> list[tuple[int, int, int]]:
         if not {name.lower() for name in GESTURE_COLUMNS} <= set(names):
             raise ValueError(f"its header is {lines[0]!r}")
         places = [names.index(name.lower()) for name in GESTURE_COLUMNS]
-        table = [[int(row[place]) for place in places] for row in rows if "".join(row).strip()]
+        table = [[_whole(row[place]) for place in places] for row in rows if "".join(row).strip()]
         if not table:
             raise ValueError("it has no rows")
     return [(label - 1, start, end) for label, start, end in table]
+
+
+def _whole(cell: str) -> int:
+    """1240000.0 passes. 1.24E+06 does not, since the spreadsheet that wrote it has dropped digits."""
+    if not re.fullmatch(r"\s*\d+(\.\d+([eE]\+?\d\d?)?)?\s*", cell) or (number := Decimal(cell)) % 1:
+        raise ValueError(f"it has {cell!r}")
+    if int(number.as_tuple().exponent) > 0:
+        raise ValueError(f"{cell} has been rounded")
+    return int(number)
 
 
 def dvs_cifar10(source: Path) -> Iterator[Recording]:
