@@ -1,109 +1,110 @@
-"""One time step of a recurrent network that learns online."""
+"""One time step of a recurrent network that learns by COLA."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from cola_kernels.reference.cells import Neurons, State, lif_cell, tanh_cell
-from cola_kernels.reference.losses import cross_entropy, squared_error
-from cola_kernels.reference.rule import LoopGain, Settings, Signal, teaching_signal, track_loop_gain
-from cola_kernels.reference.step_size import Norms, normalized_steps
+from cola_kernels.reference import averaging, losses
+from cola_kernels.reference.cells import Gradient
+from cola_kernels.reference.centring import centred, move_centre
+from cola_kernels.reference.network import Activity, Network, forward, readout_trace, unstack, with_one
+from cola_kernels.reference.rule import LoopGain, Signal, teaching_signal, track_loop_gain
+from cola_kernels.reference.step_size import StepSize
+from cola_kernels.spec.design import GAIN, NORMS, STATE
+
+SIGNAL = slice(STATE.index("s"), STATE.index("scored"))
+SCORED = STATE.index("scored")
 
 
-@dataclass
-class Layer:
-    W: np.ndarray  # [W_hh W_xh b]: [H, H + D + 1]
-    gain: LoopGain
-    neurons: Neurons | None  # None for tanh
-
-
-@dataclass
-class Network:
-    layers: list[Layer]
-    readout: np.ndarray  # [W_hy b_y]: [K, H + 1]
-    norms: Norms
-    settings: Settings
-    classes: bool  # cross-entropy, or else squared error
-    normalized: bool  # the normalised update, or else the paper's plain one
-
-
-class Activity(NamedTuple):
-    """What a layer's forward step leaves for the rule."""
-
-    pre: np.ndarray  # [h_prev u 1]
-    slope: np.ndarray
-    c: np.ndarray
-
-
-def with_one(*parts: np.ndarray) -> np.ndarray:
-    return np.hstack([*parts, np.ones((len(parts[0]), 1))])
-
-
-def forward(net: Network, states: list[State], u: np.ndarray) -> tuple[list[State], list[Activity], np.ndarray]:
-    """Runs the layers bottom-up on inputs [rows, D]. Returns the new states, as yet unscored, and the outputs."""
-    new_states, activities = [], []
-    for layer, old in zip(net.layers, states, strict=True):
-        pre = with_one(old.h, u)
-        x = pre @ layer.W.T
-        new, slope, c = tanh_cell(x, old) if layer.neurons is None else lif_cell(x, old, layer.neurons)
-        zero = np.zeros_like(x)
-        new_states.append(replace(new, s=zero, delta=zero, slope=zero, scored=zero))
-        activities.append(Activity(pre, slope, c))
-        u = new.h
-
-    top, kappa = new_states[-1], net.settings.readout_decay
-    top.r = kappa * top.r + (1 - kappa) * top.h
-    return new_states, activities, with_one(top.r) @ net.readout.T
-
-
-class Step(NamedTuple):
-    states: list[State]
+class Outcome(NamedTuple):
     outputs: np.ndarray
     loss: float  # the sum of w l over the scored rows
     weight: float  # the sum of their w
-    input_grad: np.ndarray  # W_xh^T d
+    input_grad: np.ndarray  # d W_xh^T
 
 
-def learn(net: Network, states: list[State], u: np.ndarray, y: np.ndarray, w: np.ndarray, lr: float) -> Step:
-    """A forward step, then the rule, with targets y and step weights w [rows]. Changes `net`."""
-    new_states, activities, o = forward(net, states, u)
-    loss, error, has_target = (cross_entropy if net.classes else squared_error)(o, y)
-    scored = has_target & (w > 0)
-    w = np.where(scored, w, 0)
+def learn(net: Network, state: np.ndarray, u: np.ndarray, y: np.ndarray, w: np.ndarray, lr: float) -> Outcome:
+    """A forward step, then the rule, with targets y and step weights w [rows]. Changes `net` and `state`."""
+    activities, o = forward(net, state, u)
+    loss, error, has_target = losses.compare(net.design.loss, o, y)
+    w = np.where(has_target, w, 0)
     e = w[:, None] * error
 
-    g = (1 - net.settings.readout_decay) * e @ net.readout[:, :-1]
-    signals: list[np.ndarray] = []
-    for layer, old, new, (_, slope, c) in reversed(list(zip(net.layers, states, new_states, activities, strict=True))):
-        now = teaching_signal(slope * g, slope, layer.gain.mu)
-        paired = scored & (old.scored[:, 0] > 0)
-        track_loop_gain(layer.gain, now, Signal(old.s, old.delta, old.slope), paired, net.settings)
-        new.scored = scored[:, None] * np.ones_like(slope)
-        new.s, new.delta, new.slope = now.s, now.delta, new.scored * slope
-        d = c * now.delta
-        g = d @ layer.W[:, len(layer.W) : -1]
-        signals.insert(0, d[scored])
+    g = (1 - net.settings.readout_decay) * e @ net.weights["readout"][:, :-1]
+    gradients: list[Gradient] = []
+    for index, layer in reversed(list(enumerate(net.design.layers))):
+        gradients.insert(0, teach(net, index, state[index, :, :, : layer.outputs], activities[index], g, w))
+        g = np.hstack(list(gradients[0].x)) @ net.weights[f"weight_l{index}"][layer.recurrent_rows : -1].T
 
-    if scored.any():
-        pre = [activity.pre[scored] for activity in activities]
-        update(net, lr, w[scored, None], e[scored], with_one(new_states[-1].r)[scored], pre, signals)
-    return Step(new_states, o, float(w @ loss), float(w.sum()), g)
+    if w.any():
+        update(net, lr, w, e, with_one(readout_trace(net, state)), activities, gradients)
+    return Outcome(o, float(w @ loss), float(w.sum()), g)
+
+
+def teach(net: Network, index: int, state: np.ndarray, activity: Activity, g: np.ndarray, w: np.ndarray) -> Gradient:
+    """From the gradient g by one layer's outputs to COLA's estimate of that by its sums. Moves its statistics."""
+    cell, trained, scored = net.design.layers[index].cell, net.layer_lr_ratios[index] > 0, w > 0
+    strength, target_rate = cell.rate_target
+    if strength and scored.any():
+        g = g + w[:, None] * strength * (activity.h[scored].mean(axis=0) - target_rate)
+
+    stats = net.arrays["stats"][index, : len(GAIN), : g.shape[1]]
+    gain = LoopGain(*stats)
+    gain.mu = np.clip(gain.mu, -net.settings.mu_max, net.settings.mu_max)
+    slope = np.tile(activity.step.slope, cell.outputs)
+    now = teaching_signal(slope * g, slope, gain.mu)
+    if trained and not cell.stateless:  # a unit without a loop keeps mu at 0
+        track_loop_gain(gain, now, Signal(*state[SIGNAL]), scored & (state[SCORED, :, 0] > 0), net.settings)
+    if trained:
+        stats[:] = list(vars(gain).values())
+    state[SIGNAL] = np.where(scored[:, None] & trained, now, 0)
+    state[SCORED] = scored[:, None]
+
+    after = np.zeros_like(activity.step.after)
+    after[: cell.outputs] = unstack(now.delta, cell.outputs)
+    return activity.step.backward(after)
 
 
 def update(
-    net: Network, lr: float, w: np.ndarray, e: np.ndarray, post: np.ndarray, pre: list[np.ndarray], d: list[np.ndarray]
+    net: Network,
+    lr: float,
+    w: np.ndarray,
+    e: np.ndarray,
+    post: np.ndarray,
+    activities: list[Activity],
+    gradients: list[Gradient],
 ) -> None:
-    """The outer products, over the scored rows."""
-    if net.normalized:
-        rate, step_o, step_i = normalized_steps(net.norms, lr, e / w, post, pre, [signal / w for signal in d])
-    else:
-        rate, step_o, step_i = lr, lr / len(e), np.full((len(d), 1), lr / len(e))
+    """The outer products, over the scored rows. `post` is [r 1]."""
+    scored, settings, normalized = w > 0, net.settings, net.design.update == "normalized"
+    w, e, post = w[scored, None], e[scored], post[scored]
+    sizes = StepSize(net.norm("mass"), net.norm("error"), lr, e / w) if normalized else None
+    rate = sizes.rate if sizes else lr
 
-    shrink = 1 - net.settings.weight_decay * rate
-    net.readout[:, :-1] *= shrink
-    net.readout -= net.settings.readout_lr_ratio * step_o * e.T @ post
-    for layer, step, signal, z in zip(net.layers, step_i, d, pre, strict=True):
-        layer.W = shrink * layer.W - (step * signal).T @ z
-        if layer.neurons is not None:
-            np.fill_diagonal(layer.W, 0)
+    step_o = sizes.readout(net.norm("readout"), post) if sizes else lr / len(e)
+    if settings.readout_lr_ratio:
+        net.weights["readout"][:, :-1] *= 1 - settings.weight_decay * rate
+        net.weights["readout"] -= settings.readout_lr_ratio * step_o * e.T @ post
+
+    centres = []
+    for index, (layer, ratio) in enumerate(zip(net.design.layers, net.layer_lr_ratios, strict=True)):
+        if not ratio:
+            continue
+        z, d, d_recurrent = activities[index].z[scored], *(part[:, scored] for part in gradients[index][:2])
+        step_i = np.full((1, 1), lr / len(e))
+        if sizes:
+            m = net.arrays.get(f"centre_l{index}", np.zeros(0))
+            centres.append((m, z))
+            pre, z = centred(z, m)
+            signal_norm = net.arrays["stats"][index, len(GAIN) : len(GAIN) + layer.cell.gates, : layer.units]
+            step_i = sizes.units(net.arrays["norms"][len(NORMS) + index, ...], pre, signal_norm, d / w)
+
+        W, split = net.weights[f"weight_l{index}"], layer.recurrent_rows
+        W *= 1 - settings.weight_decay * ratio * rate
+        W[:split] -= ratio * z[:, :split].T @ np.hstack(list(step_i[:, None] * d_recurrent))
+        W[split:] -= ratio * z[:, split:].T @ np.hstack(list(step_i[:, None] * d))
+        if not layer.cell.self_connections:
+            np.fill_diagonal(W[:split], 0)
+
+    if lr and averaging.count_update(net):
+        for m, z in centres:
+            move_centre(m, z)

@@ -5,19 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cola_kernels.spec.settings import Settings
+
 # Only there to keep 0 / 0 away. The averages are often below 1e-8, so an ordinary epsilon would make mu 0.
 EPS = 1e-30
-
-
-class Settings(NamedTuple):
-    lr: float = 0.04
-    weight_decay: float = 2e-4
-    readout_lr_ratio: float = 1.0
-    readout_decay: float = 0.0  # kappa
-    rho_alpha: float = 0.995
-    rho_mu: float = 0.98
-    alpha_max: float = 0.99
-    mu_max: float = 0.9
 
 
 @dataclass

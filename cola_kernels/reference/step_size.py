@@ -1,6 +1,8 @@
-"""The normalised step size. Every argument holds the scored rows alone."""
+"""The normalised step size. Every argument holds the scored rows alone.
 
-from dataclasses import dataclass
+The running averages are views into a model's arrays. All start at 0, and dividing by `mass`, the average of 1, removes
+the bias of that start.
+"""
 
 import numpy as np
 
@@ -11,33 +13,29 @@ DECAY = 0.99
 QUIET_POWER = 0.01
 
 
-@dataclass
-class Norms:
-    """Running averages, all starting at 0. Dividing one by `mass` removes the bias of that start."""
-
-    mass: float  # the average of 1
-    error: float  # of (e / w)^2, over rows and outputs
-    readout: float  # of |[r 1]|^2
-    pre: np.ndarray  # [layers], of |[h_prev u 1]|^2
-    signal: np.ndarray  # [layers, units], of (d / w)^2
+def move(average: np.ndarray, value: np.ndarray | float) -> np.ndarray:
+    average += (1 - DECAY) * (value - average)
+    return average
 
 
-def normalized_steps(
-    norms: Norms, lr: float, error: np.ndarray, post: np.ndarray, pre: list[np.ndarray], signal: list[np.ndarray]
-) -> tuple[float, float, np.ndarray]:
-    """Moves the averages, and returns the rate, the readout's step and each unit's step, [layers, units].
+class StepSize:
+    """Made at each step that has scored rows, from their e / w."""
 
-    `error` is e / w, `post` is [r 1]; per layer, `pre` is [h_prev u 1] and `signal` is d / w.
-    """
-    n, K = error.shape
-    norms.mass += (1 - DECAY) * (1 - norms.mass)
-    norms.error += (1 - DECAY) * (np.mean(error**2) - norms.error)
-    norms.readout += (1 - DECAY) * (np.sum(post**2) / n - norms.readout)
-    norms.pre += (1 - DECAY) * (np.array([np.sum(z**2) / n for z in pre]) - norms.pre)
-    norms.signal += (1 - DECAY) * (np.mean(np.square(signal), axis=1) - norms.signal)
+    def __init__(self, mass: np.ndarray, error_norm: np.ndarray, lr: float, error: np.ndarray) -> None:
+        self.n, K = error.shape
+        self.mass = move(mass, 1)
+        self.v_o = move(error_norm, np.mean(error**2)) / self.mass
+        self.rate = lr * np.sqrt(K * self.v_o / (K * self.v_o + QUIET_POWER))
 
-    v_o, v_i = norms.error / norms.mass, norms.signal / norms.mass
-    rate = lr * np.sqrt(K * v_o / (K * v_o + QUIET_POWER))
-    step_o = rate / (np.sqrt(n) * norms.readout / norms.mass * np.sqrt(v_o + EPS))
-    step_i = rate / (np.sqrt(n) * norms.pre[:, None] / norms.mass * np.sqrt(v_i + EPS))
-    return rate, step_o, step_i
+    def readout(self, post_norm: np.ndarray, post: np.ndarray) -> float:
+        """`post` is [r 1]."""
+        return self._over_power(post_norm, post) / np.sqrt(self.v_o + EPS)
+
+    def units(self, pre_norm: np.ndarray, pre: np.ndarray, signal_norm: np.ndarray, signal: np.ndarray) -> np.ndarray:
+        """The step of each summed input. `pre` is z, and `signal` is d / w: [..., rows, units]."""
+        v_i = move(signal_norm, np.mean(signal**2, axis=-2)) / self.mass
+        return self._over_power(pre_norm, pre) / np.sqrt(v_i + EPS)
+
+    def _over_power(self, norm: np.ndarray, inputs: np.ndarray) -> float:
+        power = move(norm, np.sum(inputs**2) / self.n) / self.mass
+        return self.rate / (np.sqrt(self.n) * power)

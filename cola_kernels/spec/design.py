@@ -54,7 +54,7 @@ class Layer(NamedTuple):
 
     @property
     def trace_planes(self) -> int:
-        """For each traced plane in turn: its derivative by the weight's rows and gates, [Z, G], then by the constants."""
+        """For each traced plane in turn: its derivative by the weight, [Z, G], then by the constants."""
         return len(self.cell.traced) * (self.weight_shape[0] * self.cell.gates + len(self.cell.constants))
 
 
