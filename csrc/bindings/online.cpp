@@ -1,97 +1,133 @@
-// Reads the named tuples of cola_kernels/job.py into a Job.
-#include "bindings/reading.h"
+// Reads the records of cola_kernels/spec/online.py into a Job.
+#include <cmath>
+#include <optional>
+
+#include "bindings/design.h"
 
 namespace cola {
 namespace {
 
-Design read_design(const Fields& f) {
-  const Cell cell = f.is(0, "tanh") ? Cell::tanh : f.is(0, "rlif") ? Cell::rlif : Cell::radlif;
-  const Design d{cell,
-                 f[1].cast<Index>(),
-                 f[2].cast<Index>(),
-                 f[3].cast<Index>(),
-                 f[4].cast<Index>(),
-                 f[5].cast<bool>(),
-                 !f.is(6, "mse"),
-                 !f.is(7, "sgd")};
-  for (Index size : {d.D, d.H, d.K, d.L}) require(size >= 1 && size < 1 << 30, "a size");
-  return d;
+// A design, with its tensors' names as Python strings.
+struct KnownDesign {
+  Design design;
+  std::vector<py::object> names;
+
+  explicit KnownDesign(py::handle given) : design(read_design(given)) {
+    for (py::handle tensor : given.attr("tensors")) names.push_back(tensor.attr("name"));
+  }
+};
+
+// What a job's models point into.
+struct ModelStore {
+  std::vector<void*> tensors;
+  std::vector<double> layer_lr_ratios;
+};
+
+Array model_tensor(py::handle model, py::handle name) {
+  PyObject* tensor = PyDict_GetItem(COLA_FIELD(model, "tensors").ptr(), name.ptr());
+  require(tensor && tensor != Py_None, "a weight or buffer");
+  return view(tensor);
 }
 
-Model read_model(const Fields& f, const Design& d, Type type, void** weights) {
-  const auto data = [&](py::handle tensor, const char* name, std::initializer_list<Index> shape) {
-    require(!tensor.is_none(), name);
-    return dense(tensor, name, type, 1, shape).data;
-  };
-  const Fields given(f[0], d.L + 1);
-  for (Index i = 0; i <= d.L; ++i) weights[i] = data(given[i], "a weight", {d.weight_rows(i), d.weight_columns(i)});
-  return {weights, data(f[1], "stats", {d.L, kStatRows, d.H}), data(f[2], "norms", {kNormPre + d.L}),
-          d.spiking() ? data(f[3], "neurons", {d.L, kNeuronRows, d.H}) : nullptr, read_settings(f[4])};
+// Two tensors that learning changes must not share memory, or one's update would be lost.
+void require_apart(const Job& job) {
+  std::vector<std::pair<const char*, Index>> spans;
+  for (const Model& model : job.models) {
+    for (std::size_t i = 0; i < job.design.tensors.size(); ++i) {
+      const TensorSpec& spec = job.design.tensors[i];
+      if (spec.learnt) spans.emplace_back(model.at<char>(i), spec.size * item_size(job.type));
+    }
+  }
+  std::sort(spans.begin(), spans.end());
+  for (std::size_t i = 1; i < spans.size(); ++i) {
+    require(spans[i].first - spans[i - 1].first >= spans[i - 1].second, "a shared weight or buffer");
+  }
 }
 
-Batch read_batch(const Fields& f, const Design& d, Type type, Index M) {
-  const Array inputs = view(f[0]);
-  const int time_axis = inputs.rank - (d.tokens ? 2 : 3);
-  require(time_axis >= 0, "inputs");
-  const Index T = inputs.shape[time_axis], B = inputs.shape[time_axis + 1];
-  require(T >= 1 && B >= 1 && B < 1 << 30, "inputs");
-  const bool per_sequence = f[7].cast<bool>();
-  const auto targets = [&](std::initializer_list<Index> shape) { return per_model(f[4], "targets", M, shape); };
-  const Batch batch{d.tokens ? per_model(f[0], "inputs", M, {T, B}) : per_model(f[0], "inputs", M, {T, B, d.D}),
-                    per_model(f[1], "state", M, {d.L, d.state_rows(), B, d.H}),
-                    per_model(f[2], "lengths", M, {B}),
-                    per_model(f[3], "resets", M, {T, B}),
-                    d.classes ? (per_sequence ? targets({B}) : targets({T, B}))
-                              : (per_sequence ? targets({B, d.K}) : targets({T, B, d.K})),
-                    per_model(f[5], "step_weights", M, {T, B}),
-                    per_model(f[6], "lr", M, {T}),
-                    per_sequence,
-                    T,
-                    B};
-  require(!batch.state || batch.state.type == type, "state");
-  return batch;
-}
-
-Results read_results(const Fields& f, const Design& d, Type type, Index M, const Batch& batch) {
-  const Index T = batch.T, B = batch.B;
-  const Results r{dense(f[0], "the new state", type, M, {d.L, d.state_rows(), B, d.H}),
-                  dense(f[1], "outputs", type, M, {T, B, d.K}),
-                  dense(f[2], "loss", type, M, {}),
-                  dense(f[3], "input_grad", type, M, {T, B, d.D}),
-                  dense(f[4], "hidden", type, M, {d.L, T, B, d.H}),
-                  dense(f[5], "potentials", type, M, {d.L, T, B, d.H})};
-  require(r.state && bool(r.loss) == bool(batch.targets) && (!r.input_grad || (r.loss && !d.tokens)) &&
-              (!r.potentials || (r.hidden && d.spiking())),
-          "the choice of results");
-  return r;
-}
-
-// A job without its batch and results. The models point into `weights`.
-Job read_models(py::handle design, const py::list& models, std::vector<void*>& weights) {
-  const Design d = read_design(Fields(design, 8));
-  const Index M = models.size();
+// A job without its batch and results.
+Job read_models(const KnownDesign& known, const py::list& models, ModelStore& store) {
+  const Design& d = known.design;
+  const Index M = models.size(), count = d.tensors.size();
   require(M >= 1, "the list of models");
-  const Fields first(models[0], 5);
-  Job job{d, view(first[1]).type, {}, {}, {}};
-  require((job.type == Type::f32 || job.type == Type::f64) && Index(py::len(first[0])) == d.L + 1, "the model");
-  weights.resize(M * (d.L + 1));
+  Job job{d, real_type(model_tensor(models[0], known.names[0]), "the model"), {}, {}, {}};
+  store.tensors.resize(M * count);
+  store.layer_lr_ratios.resize(M * d.L);
   for (Index m = 0; m < M; ++m) {
-    job.models.push_back(read_model(Fields(models[m], 5), d, job.type, &weights[m * (d.L + 1)]));
+    const py::handle model = models[m];
+    for (Index i = 0; i < count; ++i) {
+      const Array tensor = model_tensor(model, known.names[i]);
+      const std::vector<Index>& shape = d.tensors[i].shape;
+      require(std::equal(shape.begin(), shape.end(), tensor.shape, tensor.shape + tensor.rank) &&
+                  is_dense(tensor, job.type),
+              "a weight or buffer");
+      store.tensors[m * count + i] = tensor.data;
+    }
+    const py::object given_ratios = COLA_FIELD(model, "layer_lr_ratios");
+    const Fields ratios(given_ratios, d.L);
+    for (Index l = 0; l < d.L; ++l) store.layer_lr_ratios[m * d.L + l] = ratios[l].cast<double>();
+    job.models.push_back(
+        {&store.tensors[m * count], &store.layer_lr_ratios[m * d.L], read_settings(COLA_FIELD(model, "settings"))});
   }
   return job;
 }
 
+Batch read_batch(py::handle given, const Design& d, Type type, Index M) {
+  const py::object inputs = COLA_FIELD(given, "inputs"), targets = COLA_FIELD(given, "targets");
+  const Array first = view(inputs);
+  const int time_axis = first.rank - (d.tokens ? 2 : 3);
+  require(time_axis >= 0, "inputs");
+  Batch batch;
+  const Index T = batch.T = first.shape[time_axis], B = batch.B = first.shape[time_axis + 1];
+  require(T >= 1 && B >= 1 && B < 1 << 30, "inputs");
+  batch.per_sequence = COLA_FIELD(given, "per_sequence").cast<bool>();
+  batch.inputs = d.tokens ? per_model(inputs, "inputs", M, {T, B}) : per_model(inputs, "inputs", M, {T, B, d.D});
+  batch.state =
+      per_model(COLA_FIELD(given, "state"), "state", M, {d.L, d.state_planes(!targets.is_none()), B, d.width});
+  batch.lengths = per_model(COLA_FIELD(given, "lengths"), "lengths", M, {B});
+  batch.resets = per_model(COLA_FIELD(given, "resets"), "resets", M, {T, B});
+  batch.step_weights = per_model(COLA_FIELD(given, "step_weights"), "step_weights", M, {T, B});
+  batch.schedule = per_model(COLA_FIELD(given, "schedule"), "lr", M, {T});
+  const auto shaped = [&](Shape shape) { return per_model(targets, "targets", M, shape); };
+  if (d.loss.ids) {
+    batch.targets = batch.per_sequence ? shaped({B}) : shaped({T, B});
+  } else {
+    batch.targets = batch.per_sequence ? shaped({B, d.output_size}) : shaped({T, B, d.output_size});
+  }
+  require(!batch.state || batch.state.type == type, "state");
+  return batch;
+}
+
+Results read_results(py::handle given, const Design& d, Type type, Index M, const Batch& batch) {
+  const Index T = batch.T, B = batch.B;
+  Results r;
+  r.state = dense(COLA_FIELD(given, "state"), "the new state", type, M,
+                  {d.L, d.state_planes(bool(batch.targets)), B, d.width});
+  r.outputs = dense(COLA_FIELD(given, "outputs"), "outputs", type, M, {T, B, d.K});
+  r.loss = dense(COLA_FIELD(given, "loss"), "loss", type, M, {});
+  r.input_grad = dense(COLA_FIELD(given, "input_grad"), "input_grad", type, M, {T, B, d.D});
+  r.hidden = dense(COLA_FIELD(given, "hidden"), "hidden", type, M, {d.L, T, B, d.width});
+  r.potentials = dense(COLA_FIELD(given, "potentials"), "potentials", type, M, {d.L, T, B, d.width});
+  const auto has_potential = [](const LayerSpec& layer) { return layer.cell.has_potential; };
+  require(r.state && bool(r.loss) == bool(batch.targets) && (!r.input_grad || (r.loss && !d.tokens)) &&
+              !(r.hidden && r.loss) &&
+              (!r.potentials || (r.hidden && std::any_of(d.layers.begin(), d.layers.end(), has_potential))),
+          "the choice of results");
+  return r;
+}
+
 void launch(const Job& job, int threads, Fault* faults) {
+  if (job.batch.targets && job.design.rule != CreditRule::cola) throw py::value_error("windows are not built yet");
   run_watched(threads,
               [&](auto isa, const Runtime& allowed, Watch& watch) { run_online<isa()>(job, allowed, watch, faults); });
 }
 
-py::list run(py::handle design, const py::list& models, py::handle batch, py::handle results, int threads) {
-  std::vector<void*> weights;
-  Job job = read_models(design, models, weights);
+py::list run(const KnownDesign& known, const py::list& models, py::handle batch, py::handle results, int threads) {
+  ModelStore store;
+  Job job = read_models(known, models, store);
   const Index M = models.size();
-  job.batch = read_batch(Fields(batch, 8), job.design, job.type, M);
-  job.results = read_results(Fields(results, 6), job.design, job.type, M, job.batch);
+  job.batch = read_batch(batch, job.design, job.type, M);
+  job.results = read_results(results, job.design, job.type, M, job.batch);
+  if (job.batch.targets) require_apart(job);
   std::vector<Fault> faults(M, kOk);
   launch(job, threads, faults.data());
   py::list codes(M);
@@ -107,51 +143,59 @@ bool read_short(Job& job, py::handle inputs, py::handle targets, py::handle stat
   const Design& d = job.design;
   const auto sequence = [&](py::handle tensor, Array& array, bool ids, Index features) {
     if (!is_plain(tensor)) return false;
-    const Array given = view(tensor);
-    if (given.rank != 3 - ids ||
-        (ids ? given.type == Type::f32 || given.type == Type::f64 : given.shape[2] != features))
-      return false;
-
-    array = given;
-    if (batch_first) std::swap(array.shape[0], array.shape[1]), std::swap(array.stride[0], array.stride[1]);
+    array = view(tensor);
+    const bool is_real = array.type == Type::f32 || array.type == Type::f64;
+    if (ids ? array.rank != 2 || is_real : array.rank != 3 || array.shape[2] != features) return false;
+    if (batch_first) {
+      std::swap(array.shape[0], array.shape[1]);
+      std::swap(array.stride[0], array.stride[1]);
+    }
     array = array.repeated(1);
     return true;
   };
   Batch& batch = job.batch;
-  if (d.L > 1 || !sequence(inputs, batch.inputs, d.tokens, d.D)) return false;
+  if (!sequence(inputs, batch.inputs, d.tokens, d.D)) return false;
   const Index T = batch.T = batch.inputs.shape[1], B = batch.B = batch.inputs.shape[2];
   if (T < 1 || T > kMostShortSteps || B < 1 || B >= 1 << 30) return false;
-  if (!targets.is_none() &&
-      !(sequence(targets, batch.targets, d.classes, d.K) && batch.targets.shape[1] == T && batch.targets.shape[2] == B))
-    return false;
+  const bool learning = !targets.is_none();
+  if (learning) {
+    if (!sequence(targets, batch.targets, d.loss.ids, d.output_size)) return false;
+    if (batch.targets.shape[1] != T || batch.targets.shape[2] != B) return false;
+    require_apart(job);
+  }
   if (state.is_none()) return true;
   if (!is_plain(state) || view(state).rank != 4) return false;
-  batch.state = per_model(state, "state", 1, {1, d.state_rows(), B, d.H});
+  batch.state = per_model(state, "state", 1, {d.L, d.state_planes(learning), B, d.width});
   return batch.state.type == job.type;
 }
 
-// The outputs, the loss and the state; or None, with nothing changed, where the general path has to take over.
-py::object run_short(py::handle design, const py::list& models, py::handle inputs, py::handle targets, py::handle state,
-                     bool batch_first, int threads) {
-  std::vector<void*> weights;
-  Job job;
+// The outputs, the loss and the state; or None, with nothing changed, where the general path has to take over. With
+// `poison`, which the tests set, the results start as NaN.
+py::object run_short(const KnownDesign& known, const py::list& models, py::handle inputs, py::handle targets,
+                     py::handle state, bool batch_first, bool poison, int threads) {
+  ModelStore store;
+  std::optional<Job> read;
   try {
-    job = read_models(design, models, weights);
-    if (models.size() != 1 || !read_short(job, inputs, targets, state, batch_first)) return py::none();
+    read.emplace(read_models(known, models, store));
+    if (models.size() != 1 || !read_short(*read, inputs, targets, state, batch_first)) return py::none();
   } catch (const std::exception&) {
     return py::none();
   }
+  Job& job = *read;
   const Design& d = job.design;
-  const auto result = [&](Array& array, std::initializer_list<Index> shape, bool swap_first_axes = false) {
+  const auto result = [&](Array& array, Shape shape, bool swap_first_axes = false) {
     array = {true, nullptr, job.type, int(shape.size())};
     std::copy(shape.begin(), shape.end(), array.shape);
     const py::object tensor = new_tensor(array, swap_first_axes);
+    if (poison) tensor.attr("fill_")(NAN);
     array = array.repeated(1);
     return tensor;
   };
-  const py::tuple tensors = py::make_tuple(result(job.results.outputs, {job.batch.T, job.batch.B, d.K}, batch_first),
-                                           job.batch.targets ? result(job.results.loss, {}) : py::none(),
-                                           result(job.results.state, {1, d.state_rows(), job.batch.B, d.H}));
+  const bool learning = bool(job.batch.targets);
+  const py::tuple tensors =
+      py::make_tuple(result(job.results.outputs, {job.batch.T, job.batch.B, d.K}, batch_first),
+                     learning ? result(job.results.loss, {}) : py::none(),
+                     result(job.results.state, {d.L, d.state_planes(learning), job.batch.B, d.width}));
   Fault fault = kOk;
   launch(job, threads, &fault);
   return fault == kOk ? py::object(tensors) : py::none();
@@ -160,6 +204,7 @@ py::object run_short(py::handle design, const py::list& models, py::handle input
 }  // namespace
 
 void bind_online(py::module_& module) {
+  py::class_<KnownDesign>(module, "Design").def(py::init<py::handle>());
   module.def("run_online", run);
   module.def("run_online_short", run_short);
 }

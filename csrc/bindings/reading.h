@@ -12,6 +12,13 @@ namespace cola {
 
 using Shape = std::initializer_list<Index>;
 
+// A record's field by name. The name becomes a Python string only once, which makes this as quick as an index.
+#define COLA_FIELD(record, name)                                         \
+  py::getattr(record, [] {                                               \
+    static const py::handle interned = PyUnicode_InternFromString(name); \
+    return interned;                                                     \
+  }())
+
 // The items of a tuple or a list of known length.
 class Fields {
  public:
@@ -46,14 +53,22 @@ inline Array per_model(py::handle tensor, const char* name, Index M, Shape shape
   return array;
 }
 
+// Whether the array is contiguous and of this type.
+inline bool is_dense(const Array& array, Type type) {
+  if (array.type != type) return false;
+  if (std::count(array.shape, array.shape + array.rank, 0)) return true;
+  Index bytes = item_size(type);
+  for (int axis = array.rank - 1; axis >= 0; --axis) {
+    if (array.shape[axis] != 1 && array.stride[axis] != bytes) return false;
+    bytes *= array.shape[axis];
+  }
+  return true;
+}
+
 // As per_model, for a contiguous tensor of this type.
 inline Array dense(py::handle tensor, const char* name, Type type, Index M, Shape shape) {
   const Array array = per_model(tensor, name, M, shape);
-  const bool empty = std::count(shape.begin(), shape.end(), 0);
-  Index bytes = item_size(type);
-  for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) {
-    require(array.type == type && (empty || array.shape[axis] == 1 || array.stride[axis] == bytes), name);
-  }
+  require(!array || is_dense(array, type), name);
   return array;
 }
 
@@ -72,9 +87,17 @@ inline Type real_type(const Array& array, const char* name) {
   return array.type;
 }
 
-inline Settings read_settings(py::handle settings) {
-  const auto at = [f = Fields(settings, 8)](Index i) { return f[i].cast<double>(); };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+inline Settings read_settings(py::handle given) {
+  Settings settings;
+  settings.lr = COLA_FIELD(given, "lr").cast<double>();
+  settings.weight_decay = COLA_FIELD(given, "weight_decay").cast<double>();
+  settings.readout_lr_ratio = COLA_FIELD(given, "readout_lr_ratio").cast<double>();
+  settings.readout_decay = COLA_FIELD(given, "readout_decay").cast<double>();
+  settings.rho_alpha = COLA_FIELD(given, "rho_alpha").cast<double>();
+  settings.rho_mu = COLA_FIELD(given, "rho_mu").cast<double>();
+  settings.alpha_max = COLA_FIELD(given, "alpha_max").cast<double>();
+  settings.mu_max = COLA_FIELD(given, "mu_max").cast<double>();
+  return settings;
 }
 
 }  // namespace cola

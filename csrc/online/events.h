@@ -15,7 +15,8 @@ class Events {
 
   // False where there are so many that the dense product is faster. The rows of z are padded with zeros.
   bool find(Matrix<Real> z, Index rows, Index columns) {
-    z_ = z, rows_ = rows;
+    z_ = z;
+    rows_ = rows;
     std::int32_t* next = columns_;
     for (Index b = 0; b < rows; ++b) {
       for (Index j = 0; j < columns; j += kLanes<Real>) next = append(nonzero_lanes(load(z[b] + j)), j, next);
@@ -34,7 +35,10 @@ class Events {
       const auto add = [&](Vec<Real>* sum, Index row) COLA_LAMBDA {
         unroll<count>([&](auto v) COLA_LAMBDA { sum[v()] += z[row] * load(weights[row] + v() * kLanes<Real>); });
       };
-      for (; j + 1 < end; j += 2) add(even, j[0]), add(odd, j[1]);
+      for (; j + 1 < end; j += 2) {
+        add(even, j[0]);
+        add(odd, j[1]);
+      }
       if (j < end) add(even, *j);
       unroll<count>([&](auto v) COLA_LAMBDA { store(x[b] + v() * kLanes<Real>, scale * (even[v()] + odd[v()])); });
     });
@@ -58,6 +62,8 @@ class Events {
   }
 
  private:
+  static constexpr int kMostVectors = 4;  // in a panel: a register tile, or one vector for each gate
+
   static Index most(Index rows, Index columns) { return rows * columns * 3 / 10; }
 
   // Writes `first` + i for each set bit i. May write a vector's worth past the end that it returns.
@@ -67,14 +73,17 @@ class Events {
     return to + __builtin_popcount(bits);
 #else
     // Without a branch on the bits, which the processor could not predict.
-    unroll<kLanes<Real> >([&](auto i) COLA_LAMBDA { *to = first + i(), to += bits >> i() & 1; });
+    unroll<kLanes<Real> >([&](auto i) COLA_LAMBDA {
+      *to = first + i();
+      to += bits >> i() & 1;
+    });
     return to;
 #endif
   }
 
   template <class Each>
   COLA_INLINE void for_each_row(Index width, Each each) const {
-    unroll<kTileVectors>([&](auto i) COLA_LAMBDA {
+    unroll<kMostVectors>([&](auto i) COLA_LAMBDA {
       if (ceil_div(width, kLanes<Real>) != i() + 1) return;
       for (Index b = 0; b < rows_; ++b) {
         each(std::integral_constant<int, decltype(i)::value + 1>(), b, columns_ + (b ? ends_[b - 1] : 0),

@@ -8,6 +8,7 @@
 
 #include "common/rows.h"
 #include "common/workspace.h"
+#include "losses/loss.h"
 #include "online/job.h"
 
 namespace cola::COLA_ISA {
@@ -27,7 +28,7 @@ class Feed {
     for (Index** list : {&order, &length, &token, &label, &paired, &ids_}) *list = space.take<Index>(batch.B);
     for (bool** list : {&fresh, &scored}) *list = space.take<bool>(batch.B);
     for (Real** list : {&w, &per_w, &ramp_}) *list = space.take<Real>(batch.B);
-    if (!design.classes && batch.targets) y = space.matrix<Real>(batch.B, design.K);
+    if (!design.loss.ids && batch.targets) y = space.matrix<Real>(batch.B, design.output_size);
   }
 
   void start() {
@@ -42,8 +43,8 @@ class Feed {
     for (Index b = 0; b < B; ++b) {
       fresh[b] = false;
       scored[b] = batch_.state && *batch_.state.template at<Real>(0, kStateScored, order[b]) > 0;
-      ramp_[b] =
-          2 / (length[b] + 1.0) * (design_.classes && length[b] > kMostLabelWeight ? kMostLabelWeight / length[b] : 1);
+      const bool capped = design_.loss.scores && length[b] > kMostLabelWeight;
+      ramp_[b] = 2 / (length[b] + 1.0) * (capped ? kMostLabelWeight / length[b] : 1);
     }
     for (Index step = 0; batch_.schedule && step < batch_.T; ++step) {
       const double factor = batch_.schedule.template get<double>(step);
@@ -65,7 +66,10 @@ class Feed {
       scored[b] &= !fresh[b];
     }
     if (design_.tokens) read_ids(batch_.inputs[t], 0, design_.D - 1, token);
-    if (!batch_.targets) return void(std::fill_n(scored, live, false));
+    if (!batch_.targets) {
+      std::fill_n(scored, live, false);
+      return;
+    }
 
     if (batch_.schedule) lr_factor = batch_.schedule.template get<double>(t);
     if (!batch_.per_sequence || t == 0) read_targets(batch_.per_sequence ? batch_.targets : batch_.targets[t]);
@@ -75,12 +79,16 @@ class Feed {
     for (Index b = 0; b < live; ++b) {
       const bool now = label[b] != kNoClass && w[b] > 0;
       paired[pairs] = b;
-      pairs += now & scored[b], n += now;
+      pairs += now & scored[b];
+      n += now;
       scored[b] = now;
       per_w[b] = now ? 1 / w[b] : 0;
-      weight += w[b] = now ? w[b] : 0;
+      w[b] = now ? w[b] : 0;
+      weight += w[b];
     }
-    scored_count = n, paired_count = pairs, total_weight += weight;
+    scored_count = n;
+    paired_count = pairs;
+    total_weight += weight;
   }
 
   // Fills one column range of the live rows of z.
@@ -94,13 +102,31 @@ class Feed {
     peak_ = peak;
   }
 
-  // Copies units [first, first + count) of one row of the starting state.
-  void read_state(Index layer, StateRow row, Index b, Index first, Index count, Real* to) {
+  // Copies units [first, first + count) of one plane of the starting state.
+  void read_state(Index layer, Index plane, Index b, Index first, Index count, Real* to) {
     const Array& state = batch_.state;
     if (!state) return fill_padded(to, count, Real(0));
-    read_in(state, state.at<char>(layer, row, order[b], first), count, to,
+    read_in(state, state.at<char>(layer, plane, order[b], first), count, to,
             [&](Vec<Real> x) COLA_LAMBDA { state_peak_.see(x); });
   }
+
+  // This step's targets, for a loss on the outputs `e`.
+  Comparison<Real> comparison(Matrix<Real> e, Range counted, Real* scratch) const {
+    Comparison<Real> c;
+    c.e = e;
+    c.rows = live;
+    c.output_size = design_.output_size;
+    c.scored = scored;
+    c.w = w;
+    c.label = label;
+    c.y = y;
+    c.counted = counted;
+    c.scratch = scratch;
+    return c;
+  }
+
+  // For bad input that the caller has found elsewhere.
+  void refuse() { bad_ = true; }
 
   bool bad() const { return bad_ || !peak_.within(kLimit) || !state_peak_.within(std::numeric_limits<Real>::max()); }
 
@@ -121,11 +147,14 @@ class Feed {
 
   // For regression, `label` only says whether the row has a target.
   void read_targets(const Array& targets) {
-    if (design_.classes) return read_ids(targets, 0, design_.K - 1, label, true);
+    const Index count = design_.output_size;
+    if (design_.loss.ids) return read_ids(targets, 0, count - 1, label, true);
+    const Real low = design_.loss.low, high = design_.loss.high;
+    const Vec<Real> refused = splat(std::numeric_limits<Real>::infinity());
     for (Index b = 0; b < live; ++b) {
-      read_in(targets, targets.at<char>(order[b]), design_.K, y[b],
-              [&](Vec<Real> x) COLA_LAMBDA { peak_.see(x == x ? x : Vec<Real>{}); });
-      label[b] = std::any_of(y[b], y[b] + design_.K, [](Real x) { return x == x; }) ? 0 : kNoClass;
+      read_in(targets, targets.at<char>(order[b]), count, y[b],
+              [&](Vec<Real> x) COLA_LAMBDA { peak_.see((x < low) | (x > high) ? refused : Vec<Real>{}); });
+      label[b] = std::any_of(y[b], y[b] + count, [](Real x) { return x == x; }) ? 0 : kNoClass;
     }
   }
 
@@ -137,7 +166,9 @@ class Feed {
           if (!(w[b] >= 0 && w[b] <= Real(kLimit))) bad_ = true;
         }
       });
-    } else if (batch_.per_sequence && !design_.spiking()) {
+    } else if (batch_.per_sequence && design_.last_step_only) {
+      for (Index b = 0; b < live; ++b) w[b] = t + 1 == length[b];
+    } else if (batch_.per_sequence && design_.ramp) {
       for (Index b = 0; b < live; ++b) w[b] = Real(t + 1) * ramp_[b];
     } else {
       std::fill_n(w, live, Real(1));

@@ -1,47 +1,83 @@
-// One call of the online layer. cola_kernels/job.py describes the tensors; the names here are the same.
+// One call of an online net. cola_kernels/spec/design.py and spec/online.py describe it; the names here are the same.
 #pragma once
 
 #include <vector>
 
+#include "cells/spec.h"
 #include "common/array.h"
 #include "common/isa.h"
 #include "common/team.h"
+#include "losses/spec.h"
 
 namespace cola {
 
-enum class Cell { tanh, rlif, radlif };
 enum Fault { kOk, kBadInput, kDiverged };
-enum StateRow { kStateH, kStateR, kStateS, kStateDelta, kStateSlope, kStateScored, kStateV, kStateW };
-enum StatRow { kStatS, kStatQ, kStatAlpha, kStatSAC, kStatSAA, kStatMu, kStatSignal, kStatRows };
-enum NormEntry { kNormMass, kNormError, kNormReadout, kNormPre };
+enum StateRow { kStateH, kStateR, kStateS, kStateDelta, kStateSlope, kStateScored, kStatePrivate };
+enum StatRow { kStatS, kStatQ, kStatAlpha, kStatSAC, kStatSAA, kStatMu, kStatSignal };
+enum NormEntry { kNormMass, kNormError, kNormReadout, kNormAge, kNormWaited, kNormPre };
+enum class Update { normalized, sgd, adam };
+enum class CreditRule { cola, bptt, eprop };
 
-constexpr double kLimit = 1e12;
-constexpr Index kNoClass = -100;
-constexpr int kNeuronRows = 4;
+// A tensor's place in the model's list.
+using Slot = int;
+constexpr Slot kAbsent = -1;
+
+struct TensorSpec {
+  std::string name;
+  std::vector<Index> shape;
+  Index size;
+  bool learnt;
+};
+
+// A weight, and the tensors that go with it.
+struct WeightSlots {
+  Slot weight, lead, moments;
+};
+
+struct LayerSpec {
+  CellSpec cell;
+  Index inputs, units, centred_rows, trace_planes;
+  bool tokens, learns_constants;
+  WeightSlots slots;
+  Slot centre;
+
+  Index outputs() const { return cell.outputs * units; }
+  Index recurrent_rows() const { return cell.recurrent ? outputs() : 0; }
+  Index weight_rows() const { return recurrent_rows() + inputs + 1; }
+  Index weight_columns() const { return cell.gates * units; }
+};
 
 struct Design {
-  Cell cell;
-  Index D, H, K, L;
-  bool tokens, classes, normalized;
+  std::vector<LayerSpec> layers;
+  Index D, K, L, output_size;
+  Index width, planes, trace_planes;  // of a state
+  Index stat_rows, constant_rows;     // per layer, in `stats` and `neurons`
+  bool tokens, ramp, last_step_only;
+  LossSpec loss;
+  Update update;
+  CreditRule rule;
+  Index window;
+  std::vector<TensorSpec> tensors;
+  WeightSlots readout;
+  Slot stats, norms, neurons, neurons_moments;
 
-  bool spiking() const { return cell != Cell::tanh; }
-  Index state_rows() const { return kStateV + int(cell); }
-  Index fan_in(Index layer) const { return layer ? H : D; }
-  // Of the layers' weights, then of the readout.
-  Index weight_rows(Index i) const { return i < L ? H + fan_in(i) + 1 : K; }
-  Index weight_columns(Index i) const { return i < L ? H : H + 1; }
+  bool averaged() const { return readout.lead != kAbsent; }
+  Index state_planes(bool learning) const { return planes + (learning ? trace_planes : 0); }
 };
 
 struct Settings {
   double lr, weight_decay, readout_lr_ratio, readout_decay, rho_alpha, rho_mu, alpha_max, mu_max;
 };
 
-// Dense arrays of the job's type.
 struct Model {
-  void* const* weights;
-  void *stats, *norms;
-  const void* neurons;
+  void* const* tensors;  // dense arrays of the job's type, as listed in the design
+  const double* layer_lr_ratios;
   Settings settings;
+
+  template <class Real>
+  Real* at(Slot slot) const {
+    return slot == kAbsent ? nullptr : static_cast<Real*>(tensors[slot]);
+  }
 };
 
 // In a Job, every array leads with the models' axis. Indexing gives one model's.
@@ -62,14 +98,25 @@ struct Results {
 };
 
 struct Job {
-  Design design;
+  const Design& design;
   Type type;
   std::vector<Model> models;
   Batch batch;
   Results results;
 };
 
-// Fills in one fault per model. If there is any, or `watch` has stopped the call, no model is changed.
+// One model's part of a job.
+struct ModelCall {
+  const Design& design;
+  Model model;
+  Batch batch;
+  Results results;
+
+  bool learning() const { return bool(batch.targets); }
+};
+
+// The step engine: COLA, and inference under any rule. Fills in one fault per model. If there is any, or `watch` has
+// stopped the call, no model is changed.
 template <Isa>
 void run_online(const Job& job, const Runtime& runtime, Watch& watch, Fault* faults);
 

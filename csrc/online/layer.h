@@ -1,9 +1,11 @@
-// One thread's units of one recurrent layer: their state, their forward step and their part of the rule.
+// One thread's units of one layer: their state, their forward step and their part of the rule.
+//
+// A matrix here has a row for each row of the batch, in which the units' planes lie `pitch` apart.
 #pragma once
 
-#include "online/cells.h"
+#include "online/cell_step.h"
+#include "online/layer_weights.h"
 #include "online/step_size.h"
-#include "online/synapses.h"
 
 namespace cola::COLA_ISA {
 
@@ -13,167 +15,259 @@ class Layer {
   static constexpr int lanes = kLanes<Real>;
 
  public:
+  const LayerSpec& spec;
   const Range units;
-  Synapses<Real> synapses;
-  Matrix<Real> down;  // this thread's term of the gradient of the layer's input; the others read it
+  const Index pitch;
+  const bool trained;
+  LayerWeights<Real> weights;
+  Matrix<Real> down;  // this thread's term of the gradient of the layer's inputs; the others read it
 
-  Layer(Workspace& space, const Design& design, const Batch& batch, Index index, Range own, bool passes_down)
-      : units(own), synapses(space, design, batch, index, own, passes_down), design_(design), index_(index) {
-    const auto per_row = [&] { return space.matrix<Real>(batch.B, units.size()); };
-    h_[0] = per_row(), h_[1] = per_row();
-    now_ = {per_row(), per_row(), per_row()}, prev_ = {per_row(), per_row(), per_row()};
-    stats_ = space.matrix<Real>(kStatRows, units.size());
-    power_ = space.take<Real>(units.size());
-    if (design.spiking()) v_ = per_row(), w_ = per_row(), neurons_ = space.matrix<Real>(kNeuronRows, units.size());
-    if (passes_down) down = space.matrix<Real>(batch.B, design.fan_in(index));
+  Layer(Workspace& space, const ModelCall& call, Index index, const StepKernel<Real>& kernel, Range own,
+        bool passes_down)
+      : spec(call.design.layers[index]),
+        units(own),
+        pitch(round_up(own.size(), lanes)),
+        trained(call.learning() && call.model.layer_lr_ratios[index] > 0),
+        weights(space, call, index, own, trained, passes_down),
+        call_(call),
+        cell_(spec.cell),
+        kernel_(kernel),
+        index_(index),
+        width_(cell_.outputs * pitch),
+        taught_(trained || passes_down) {
+    const Index B = call.batch.B;
+    for (Matrix<Real>* m : {&h_[0], &h_[1], &now_.s, &now_.delta, &now_.slope, &prev_.s, &prev_.delta, &prev_.slope}) {
+      *m = space.matrix<Real>(B, width_);
+    }
+    state_ = space.matrix<Real>(B, cell_.state * pitch);
+    constants_ = space.matrix<Real>(cell_.constants.size() + kernel.derived, pitch);
+    if (!taught_) return;
+    stats_ = space.matrix<Real>(kStatSignal + cell_.gates, width_);
+    power_ = space.matrix<Real>(cell_.gates, pitch);
+    gains_ = space.matrix<Real>(kernel.steady_gain ? 1 : B, (cell_.separate_sums ? 2 : 1) * cell_.gates * width_);
+    if (kernel.steady_gain) gains_.stride = 0;
+    if (passes_down) down = space.matrix<Real>(B, spec.inputs + lanes);
   }
 
   // The output of step t, which the other threads read. The start counts as step -1.
   Matrix<Real> h(Index t) const { return h_[t & 1]; }
 
-  // Where the gradient with respect to h goes before teach.
+  // Where the gradient by h goes before teach.
   Matrix<Real> g() const { return now_.s; }
 
-  void load_from(const Model& model, Feed<Real>& feed) {
-    synapses.load_from(static_cast<Real*>(model.weights[index_]));
-    for (Index row = 0; row < kStatRows; ++row)
-      copy_in(own_part(model.stats, kStatRows, row), units.size(), stats_[row]);
-    for (Index row = 0; design_.spiking() && row < kNeuronRows; ++row) {
-      copy_in(own_part(model.neurons, kNeuronRows, row), units.size(), neurons_[row]);
+  // Calls each(column here, column in the whole layer) for the first unit of each of `planes` planes.
+  template <class Each>
+  COLA_INLINE void for_planes(int planes, Each each) const {
+    for (int plane = 0; plane < planes; ++plane) each(plane * pitch, plane * spec.units + units.first);
+  }
+
+  void start(Feed<Real>& feed) {
+    weights.copy_in();
+    if (!read_constants()) feed.refuse();
+    if (taught_) {
+      for_stats([&](Real* own, const Real* stored) { copy_in(stored, units.size(), own); });
+      Real* mu = stats_[kStatMu];
+      for (Index i = 0; i < width_; i += lanes) store(mu + i, clip(load(mu + i), call_.model.settings.mu_max));
     }
     for (Index b = 0; b < feed.live; ++b) {
-      for_state(
-          -1, [&](StateRow row, Matrix<Real> m) { feed.read_state(index_, row, b, units.first, units.size(), m[b]); });
-      if (down.data) fill_padded(down[b], design_.fan_in(index_), Real(0));
+      for_state(-1, b, [&](Index plane, Real* own, Index column) {
+        feed.read_state(index_, plane, b, column, units.size(), own);
+      });
+      if (down.data) fill_padded(down[b], spec.inputs + lanes, Real(0));
     }
   }
 
-  // Writes row b's state after its last step, t - 1, into [StateRow, H].
+  // Writes row b's state after its last step, t - 1, into [planes, width].
   void store_state(const Feed<Real>& feed, Index b, Matrix<Real> state) {
-    const auto fill = [&](StateRow row, Real value) {
-      write_out(state[row] + units.first, units.size(), [&](Index) COLA_LAMBDA { return splat(value); });
+    const auto fill = [&](Real* to, Real value) {
+      write_out(to, units.size(), [&](Index) COLA_LAMBDA { return splat(value); });
     };
-    for_state(feed.t - 1, [&](StateRow row, Matrix<Real> m) {
-      const bool signal = row >= kStateS && row <= kStateSlope;
-      signal && !feed.scored[b] ? fill(row, 0) : copy_out(m[b], units.size(), state[row] + units.first);
+    const bool keeps_signal = feed.scored[b] && (trained || feed.t == 0);
+    for_state(feed.t - 1, b, [&](Index plane, const Real* own, Index column) {
+      if (plane >= kStateS && plane <= kStateSlope && !keeps_signal) return fill(state[plane] + column, 0);
+      copy_out(own, units.size(), state[plane] + column);
     });
-    fill(kStateScored, feed.scored[b]);
-    fill(kStateR, 0);
-  }
-
-  // z is the matrix that synapses.next_z gave, filled in.
-  void forward(const Feed<Real>& feed, Matrix<Real> z, Real scale) {
-    const Matrix<Real> x = h(feed.t);
-    synapses.forward(feed, x, scale, [&](Index first, Index width) {
-      design_.spiking() ? fire(feed, z, first, first + width) : squash(x, feed.live, first, first + width);
+    for_planes(cell_.outputs, [&](Index, Index column) {
+      fill(state[kStateScored] + column, feed.scored[b]);
+      fill(state[kStateR] + column, 0);
     });
   }
 
-  void record(const Feed<Real>& feed, const Results& results) const {
+  // After weights.fill_z.
+  void forward(const Feed<Real>& feed) {
+    PanelStep<Real> step;
+    step.rows = feed.live;
+    step.pitch = pitch;
+    step.fresh = feed.fresh;
+    step.h_before = h(feed.t - 1);
+    step.h = h(feed.t);
+    step.state = state_;
+    step.constants = constants_;
+    step.learning = taught_ && feed.scored_count;
+    step.slope = now_.slope;
+    step.gains = gains_;
+    weights.form_sums(feed, [&](Range panel, Matrix<Real> x, Matrix<Real> recurrent) {
+      step.units = panel;
+      step.x = x;
+      step.recurrent = recurrent;
+      kernel_.step(step, kernel_.options);
+    });
+  }
+
+  void record(const Feed<Real>& feed) const {
+    const Results& results = call_.results;
     for (Index b = 0; b < feed.live; ++b) {
-      const auto place = [&](const Array& array) { return array.at<Real>(index_, feed.t, feed.order[b], units.first); };
-      copy_out(h(feed.t)[b], units.size(), place(results.hidden));
-      if (results.potentials) copy_out(v_[b], units.size(), place(results.potentials));
+      const auto row = [&](const Array& array) { return array.at<Real>(index_, feed.t, feed.order[b]); };
+      for_planes(cell_.outputs, [&](Index own, Index column) {
+        copy_out(h(feed.t)[b] + own, units.size(), row(results.hidden) + column);
+      });
+      if (results.potentials && cell_.has_potential)
+        copy_out(state_[b], units.size(), row(results.potentials) + units.first);
     }
   }
 
-  // From g to delta, and the statistics.
-  void teach(const Feed<Real>& feed, const Settings& settings) {
+  // From g to delta, the statistics, and the gradient of the inputs.
+  void teach(const Feed<Real>& feed) {
+    if (cell_.rate_penalty) add_rate_penalty(feed);
     const Index live = feed.live;
     const Real* per_w = feed.per_w;
-    for (Index i = 0; i < units.size(); i += lanes) {
+    const bool one_gain = kernel_.steady_gain && cell_.gates * cell_.outputs == 1;
+    for (Index i = 0; i < width_; i += lanes) {
       const Signal<Real> now = now_.column(i);
       const V mu = load(stats_[kStatMu] + i);
       V power{};
       for (Index b = 0; b < live; ++b) {
         const V slope = load(now.slope[b]), s = slope * load(now.s[b]), delta = teaching_signal(s, slope, mu);
-        store(now.s[b], s), store(now.delta[b], delta);
+        store(now.s[b], s);
+        store(now.delta[b], delta);
         power += (delta * per_w[b]) * (delta * per_w[b]);
       }
-      store(power_ + i, power * c(i) * c(i));
-      track_loop_gain(stats_.from(0, i), now, prev_.column(i), feed.paired, feed.paired_count, settings);
+      if (one_gain) store(power_[0] + i, power * load(gains_[0] + i) * load(gains_[0] + i));
+      if (!trained || cell_.stateless()) continue;
+      track_loop_gain(stats_.from(0, i), now, prev_.column(i), feed.paired, feed.paired_count, call_.model.settings);
     }
+    if (one_gain && !down.data) return;
+
+    for_sums([&](Index i, int gate) COLA_LAMBDA {
+      const Matrix<Real> d = write_signal(i, gate, false, splat(Real(1)), live);
+      if (one_gain) return;
+      V power{};
+      for (Index b = 0; b < live; ++b) power += (load(d[b]) * per_w[b]) * (load(d[b]) * per_w[b]);
+      store(power_[gate] + i, power);
+    });
+    if (down.data) weights.pass_down(live, down);
   }
 
-  void pass_down(Index live) {
-    const Matrix<Real> d = synapses.next_change();
-    for (Index i = 0; i < units.size(); i += lanes) scaled_delta(i, c(i), live, d);
-    synapses.pass_down(d, live, down);
-  }
-
-  // `steps` carries the update's sign and undoes the weights' scale.
-  void update(const Feed<Real>& feed, const UnitSteps<Real>& steps) {
-    const Matrix<Real> change = synapses.next_change();
-    for (Index i = 0; i < units.size(); i += lanes) {
-      scaled_delta(i, c(i) * steps(stats_[kStatSignal] + i, load(power_ + i)), feed.live, change);
-    }
-    synapses.update(feed);
+  void update(const Feed<Real>& feed, const StepSize& sizes, double pre_power) {
+    const double ratio = call_.model.layer_lr_ratios[index_];
+    weights.decay(1 - call_.model.settings.weight_decay * ratio * sizes.rate());
+    const UnitSteps<Real> steps = sizes.units<Real>(index_, pre_power, -ratio / weights.scale);
+    for_sums([&](Index i, int gate) COLA_LAMBDA {
+      const V step = steps(stats_[kStatSignal + gate] + i, load(power_[gate] + i));
+      write_signal(i, gate, false, step, feed.live);
+      if (cell_.separate_sums) write_signal(i, gate, true, step, feed.live);
+    });
+    weights.update(feed);
     std::swap(now_, prev_);
   }
 
-  void finish(Peak<Real>& weights, Peak<Real>& stats) {
-    synapses.finish(weights);
-    for (Index row = 0; row < kStatRows; ++row) stats.see(stats_[row], units.size());
+  bool diverged() {
+    Peak<Real> stats;
+    for_stats([&](const Real* own, const Real*) { stats.see(own, units.size()); });
+    return !weights.within_limit() || !stats.within(std::numeric_limits<Real>::max());
   }
 
-  void store_to(const Model& model, Real decay) {
-    synapses.store_to(static_cast<Real*>(model.weights[index_]), decay);
-    for (Index row = 0; row < kStatRows; ++row)
-      copy_out(stats_[row], units.size(), own_part(model.stats, kStatRows, row));
+  void store_model() {
+    weights.copy_out();
+    for_stats([&](const Real* own, Real* stored) { copy_out(own, units.size(), stored); });
   }
 
  private:
-  // These units' part of one row of an array [L, rows, H].
-  Real* own_part(const void* array, Index rows, Index row) const {
-    return static_cast<Real*>(const_cast<void*>(array)) + (index_ * rows + row) * design_.H + units.first;
+  // Calls each(here, in the model) for every run of these units' statistics.
+  template <class Each>
+  void for_stats(Each each) const {
+    const Design& design = call_.design;
+    Real* stored = call_.model.at<Real>(design.stats) + index_ * design.stat_rows * design.width;
+    for (Index row = 0; row < kStatSignal + cell_.gates; ++row) {
+      for_planes(row < kStatSignal ? cell_.outputs : 1,
+                 [&](Index own, Index column) { each(stats_[row] + own, stored + row * design.width + column); });
+    }
+  }
+
+  // Calls each(plane of the state, here, column in the state) for what row b carries after step t.
+  template <class Each>
+  void for_state(Index t, Index b, Each each) const {
+    for_planes(cell_.outputs, [&](Index own, Index column) {
+      each(kStateH, h(t)[b] + own, column);
+      each(kStateS, prev_.s[b] + own, column);
+      each(kStateDelta, prev_.delta[b] + own, column);
+      each(kStateSlope, prev_.slope[b] + own, column);
+    });
+    for (int plane = 0; plane < cell_.state; ++plane)
+      each(kStatePrivate + plane, state_[b] + plane * pitch, units.first);
   }
 
   template <class Each>
-  void for_state(Index t, Each each) {
-    each(kStateH, h(t)), each(kStateS, prev_.s), each(kStateDelta, prev_.delta), each(kStateSlope, prev_.slope);
-    if (design_.spiking()) each(kStateV, v_);
-    if (design_.cell == Cell::radlif) each(kStateW, w_);
-  }
-
-  // d = c delta is the gradient with respect to the summed input.
-  COLA_INLINE V c(Index i) const { return design_.spiking() ? 1 - load(neurons_[0] + i) : splat(Real(1)); }
-
-  COLA_INLINE void scaled_delta(Index i, V factor, Index live, Matrix<Real> to) const {
-    const Matrix<Real> delta = now_.delta;
-    for (Index b = 0; b < live; ++b) store(to[b] + i, factor * load(delta[b] + i));
-  }
-
-  void squash(Matrix<Real> x, Index live, Index first, Index end) const {
-    const Matrix<Real> slopes = now_.slope;
-    for (Index b = 0; b < live; ++b) {
-      for (Index i = first; i < end; i += lanes) {
-        const auto [h, slope] = tanh_cell(load(x[b] + i));
-        store(x[b] + i, h), store(slopes[b] + i, slope);
-      }
+  COLA_INLINE void for_sums(Each each) const {
+    for (int gate = 0; gate < cell_.gates; ++gate) {
+      for (Index i = 0; i < pitch; i += lanes) each(i, gate);
     }
   }
 
-  // Past the last unit, z holds inputs. The constants are 0 there, so those lanes stay at 0.
-  void fire(const Feed<Real>& feed, Matrix<Real> z, Index first, Index end) const {
-    const Matrix<Real> x = h(feed.t), h_prev = z.from(0, units.first), slopes = now_.slope, vs = v_, ws = w_;
-    const bool adapts = design_.cell == Cell::radlif;
-    for (Index i = first; i < end; i += lanes) {
-      const Neurons<V> neurons{load(neurons_[0] + i), load(neurons_[1] + i), load(neurons_[2] + i),
-                               load(neurons_[3] + i)};
-      for (Index b = 0; b < feed.live; ++b) {
-        V v = feed.fresh[b] ? V{} : load(vs[b] + i), w = feed.fresh[b] || !adapts ? V{} : load(ws[b] + i);
-        const auto [spikes, slope] = lif_cell(load(x[b] + i), load(h_prev[b] + i), v, w, neurons);
-        store(x[b] + i, spikes), store(slopes[b] + i, slope), store(vs[b] + i, v);
-        if (adapts) store(ws[b] + i, w);
-      }
+  // False if one is out of its range.
+  bool read_constants() {
+    const Design& design = call_.design;
+    const Index count = cell_.constants.size(), size = units.size();
+    Bits<Real> outside = 0;
+    for (Index c = 0; c < count; ++c) {
+      const Real* stored =
+          call_.model.at<Real>(design.neurons) + (index_ * design.constant_rows + c) * design.width + units.first;
+      const Real low = cell_.constants[c].low, high = cell_.constants[c].high;
+      for (Index i = 0; i < size; ++i) outside |= !((stored[i] >= low) & (stored[i] <= high));
+      copy_in(stored, size, constants_[c]);
+    }
+    for (Index i = 0; kernel_.derived && i < pitch; ++i) {
+      double p[kMostConstants] = {};
+      for (Index c = 0; c < count; ++c) p[c] = constants_[c][i];
+      if (i < size) kernel_.derive(p);
+      for (Index c = count; c < count + kernel_.derived; ++c) constants_[c][i] = p[c];
+    }
+    return !outside;
+  }
+
+  void add_rate_penalty(const Feed<Real>& feed) {
+    for (Index i = 0; i < width_; i += lanes) {
+      V sum{};
+      for (Index b = 0; b < feed.live; ++b) sum += feed.scored[b] ? load(h(feed.t)[b] + i) : V{};
+      const V pull = Real(cell_.rate_penalty) * (sum / Real(feed.scored_count) - Real(cell_.target_rate));
+      for (Index b = 0; b < feed.live; ++b) store(g()[b] + i, load(g()[b] + i) + feed.w[b] * pull);
     }
   }
 
-  const Design& design_;
-  Index index_;
-  Matrix<Real> h_[2], v_, w_, stats_, neurons_;
+  // Writes `step` times the gradient of one vector of sums into the weights' next change, and returns that column.
+  COLA_INLINE Matrix<Real> write_signal(Index i, int gate, bool recurrent, V step, Index live) const {
+    const Matrix<Real> d = weights.change(recurrent).from(0, i * cell_.gates + gate * lanes);
+    for (int output = 0; output < cell_.outputs; ++output) {
+      const Matrix<Real> gain =
+          gains_.from(0, gain_plane(cell_.gates, cell_.outputs, recurrent, gate, output) * pitch + i);
+      const Matrix<Real> delta = now_.delta.from(0, output * pitch + i);
+      if (output == 0) {
+        for (Index b = 0; b < live; ++b) store(d[b], load(gain[b]) * step * load(delta[b]));
+      } else {
+        for (Index b = 0; b < live; ++b) store(d[b], load(d[b]) + load(gain[b]) * step * load(delta[b]));
+      }
+    }
+    return d;
+  }
+
+  const ModelCall& call_;
+  const CellSpec& cell_;
+  const StepKernel<Real>& kernel_;
+  const Index index_, width_;
+  const bool taught_;  // a gradient reaches it
+  Matrix<Real> h_[2], state_, constants_, stats_, gains_;
   Signal<Real> now_, prev_;
-  Real* power_;  // per unit, the sum of (d / w)^2 over this step's rows
+  Matrix<Real> power_;  // per gate and unit, the sum of (d / w)^2 over this step's rows
 };
 
 }  // namespace cola::COLA_ISA

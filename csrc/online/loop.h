@@ -10,13 +10,12 @@ namespace cola::COLA_ISA {
 
 // Returns false when no row is left, or after bad input.
 template <class Real>
-COLA_INLINE bool run_step(const Crew<Real>& crew, Thread& thread, Index t) {
-  Worker<Real>* workers = crew.workers;
-  const Worker<Real>& lead = workers[thread.parts.first];
-  const Index top = crew.design.L - 1;
+COLA_INLINE bool run_step(const ModelCall& call, Worker<Real>* workers, Thread& thread, Index t) {
+  const Worker<Real>& first = workers[thread.parts.first];
   thread.each([&](int p) { workers[p].read_step(t); });
-  if (!lead.live()) return false;
+  if (!first.live()) return false;
 
+  const Index top = first.highest_needed();
   for (Index l = 0; l <= top; ++l) {
     thread.each([&](int p) { workers[p].forward(l); });
     if (l == top) thread.each([&](int p) { workers[p].publish(); });
@@ -28,30 +27,28 @@ COLA_INLINE bool run_step(const Crew<Real>& crew, Thread& thread, Index t) {
   thread.each([&](int p) { good = workers[p].read_out(); });
   if (!good) return false;
 
-  if (lead.scored()) {
+  if (first.scored()) {
     thread.each([&](int p) { workers[p].compare(); });
-    for (Index l = top; l >= 0; --l) {
+    for (Index l = top; l >= first.lowest_taught(); --l) {
       thread.each([&](int p) { workers[p].teach(l); });
-      if (lead.passes_down(l)) thread.sync();
+      if (first.passes_down(l)) thread.sync();
     }
   }
-  if (crew.results.input_grad) thread.each([&](int p) { workers[p].write_input_grad(); });
-  if (lead.scored()) thread.each([&](int p) { workers[p].update(); });
+  if (call.results.input_grad) thread.each([&](int p) { workers[p].write_input_grad(); });
+  if (first.scored()) thread.each([&](int p) { workers[p].update(); });
   return true;
 }
 
+// `operations` is the rough cost of one step.
 template <class Real>
-Fault run_loop(const Crew<Real>& crew, const Runtime& runtime, Watch& watch) {
-  const Design& d = crew.design;
-  const double per_row = 4.0 * d.H * (2 * d.L * d.H + (d.tokens ? 0 : d.D) + d.K);
-  Worker<Real>* workers = crew.workers;
+Fault run_loop(const ModelCall& call, Worker<Real>* workers, const Team& team, double operations) {
   Fault fault = kOk;
-  Team(crew.size, runtime, watch).loop(1e3 + crew.batch.B * per_row, [&](Thread& thread, Index t) {
+  team.loop(operations, [&](Thread& thread, Index t) {
     if (t == 0) {
       thread.each([&](int p) { workers[p].start(); });
       thread.sync();
     }
-    if (run_step(crew, thread, t)) return true;
+    if (run_step(call, workers, thread, t)) return true;
 
     thread.each([&](int p) { workers[p].inspect(); });
     thread.sync();

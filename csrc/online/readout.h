@@ -1,7 +1,9 @@
-// One thread's columns of W_hy, stored over the same scale as the synapses, and its own copy of b_y.
+// One thread's columns of W_hy, and its own copy of b_y.
 #pragma once
 
-#include "online/synapses.h"
+#include "common/product.h"
+#include "online/feed.h"
+#include "online/working_copy.h"
 
 namespace cola::COLA_ISA {
 
@@ -11,13 +13,30 @@ class Readout {
 
  public:
   Matrix<Real> e;  // the outputs, until a loss turns them into its gradient
+  const bool trained;
 
-  Readout(Workspace& space, const Design& design, const Batch& batch, Range units, double kappa)
-      : design_(design), units_(units), K_(design.K), kappa_(kappa) {
-    w_ = space.matrix<Real>(K_, units.size());
+  // `units` are those of the top layer.
+  Readout(Workspace& space, const ModelCall& call, Range units)
+      : trained(call.learning() && call.model.settings.readout_lr_ratio > 0),
+        design_(call.design),
+        units_(units),
+        K_(design_.K),
+        kappa_(call.model.settings.readout_decay) {
+    const LayerSpec& top = design_.layers.back();
+    all_.weight = call.model.at<Real>(design_.readout.weight);
+    all_.lead = trained ? call.model.at<Real>(design_.readout.lead) : nullptr;
+    all_.rows = K_;
+    all_.row_stride = top.outputs() + 1;
+    all_.planes = top.cell.outputs;
+    all_.plane_stride = top.units;
+    all_.width = units.size();
+    width_ = all_.planes * all_.pitch();
+    const Matrix<Real> w = space.matrix<Real>(K_, width_);
+    copy_ = {all_.from(units.first), w, all_.lead ? space.matrix<Real>(K_, width_) : Matrix<Real>{}};
     bias_ = space.take<Real>(K_);
-    for (Matrix<Real>* m : {&e, &terms_[0], &terms_[1]}) *m = space.matrix<Real>(batch.B, K_);
-    r_ = space.matrix<Real>(batch.B, units.size());
+    average_bias_ = space.take<Real>(K_);
+    for (Matrix<Real>* m : {&e, &terms_[0], &terms_[1]}) *m = space.matrix<Real>(call.batch.B, K_);
+    r_ = space.matrix<Real>(call.batch.B, width_);
   }
 
   // This thread's term of the outputs at step t, which the others read.
@@ -33,51 +52,62 @@ class Readout {
     }
   }
 
-  void load_from(const Model& model, Feed<Real>& feed) {
-    const Matrix<Real> source = weights_of(model);
+  void start(Feed<Real>& feed) {
+    copy_.copy_in();
     fill_padded(bias_, K_, Real(0));
     for (Index k = 0; k < K_; ++k) {
-      copy_in(source[k] + units_.first, units_.size(), w_[k]);
-      bias_[k] = source[k][design_.H];
+      average_bias_[k] = bias_[k] = all_.weight[bias_at(k)];
+      if (all_.lead) bias_[k] += all_.lead[bias_at(k)];
     }
     for (Index b = 0; b < feed.live; ++b) {
-      feed.read_state(design_.L - 1, kStateR, b, units_.first, units_.size(), r_[b]);
+      for_planes([&](Index own, Index column) {
+        feed.read_state(design_.L - 1, kStateR, b, column, units_.size(), r_[b] + own);
+      });
       for (const Matrix<Real>& m : terms_) store(m[b] + round_up(K_, lanes) - lanes, Vec<Real>{});
     }
   }
 
-  void store_state(Index b, Matrix<Real> state) const { copy_out(r_[b], units_.size(), state[kStateR] + units_.first); }
+  void store_state(Index b, Matrix<Real> state) const {
+    for_planes([&](Index own, Index column) { copy_out(r_[b] + own, units_.size(), state[kStateR] + column); });
+  }
 
-  // Moves the trace r and forms this thread's term. Without a leak, r is h itself.
-  void forward(const Feed<Real>& feed, Matrix<Real> h) {
+  // Moves the trace r. Without a leak, r is h itself.
+  void follow(const Feed<Real>& feed, Matrix<Real> h) {
     if (kappa_ == 0) r_ = h;
     const Matrix<Real> r = r_;
     const Real gain = 1 - kappa_;
     for (Index b = 0; kappa_ != 0 && b < feed.live; ++b) {
       const Real keep = feed.fresh[b] ? 0 : kappa_;
-      for (Index i = 0; i < units_.size(); i += lanes) store(r[b] + i, keep * load(r[b] + i) + gain * load(h[b] + i));
+      for (Index i = 0; i < width_; i += lanes) store(r[b] + i, keep * load(r[b] + i) + gain * load(h[b] + i));
     }
-    dot_products(r, w_, term(feed.t), feed.live, K_, units_.size(), Mode::assign);
   }
 
-  double power(const Feed<Real>& feed) const { return scored_power(feed, r_, units_.size()); }
+  void form_term(const Feed<Real>& feed) {
+    dot_products(r_, copy_.w, term(feed.t), feed.live, K_, width_, Mode::assign);
+  }
+
+  double power(const Feed<Real>& feed) const { return scored_power(feed, r_, width_); }
 
   // Adds one thread's term to the outputs. The first also brings in the bias.
-  void add_term(Matrix<Real> term, Index first_row, Index end_row, Real scale, bool first) {
+  void add_term(Matrix<Real> term, Range rows, bool first) {
     const Matrix<Real> out = e, before = first ? Matrix<Real>{bias_, 0} : e;
     const Index K = K_;
-    for (Index b = first_row; b < end_row; ++b) {
+    const Real scale = scale_;
+    for (Index b = rows.first; b < rows.end; ++b) {
       for (Index k = 0; k < K; k += lanes) store(out[b] + k, load(before[b] + k) + scale * load(term[b] + k));
     }
   }
 
   // g = (1 - kappa) e W_hy.
-  void pass_down(Index live, Real scale, Matrix<Real> g) const {
-    product(plain(e), w_, g, live, units_.size(), K_, Mode::assign, Real((1 - kappa_) * scale));
+  void pass_down(Index live, Matrix<Real> g) const {
+    product(plain(e), copy_.w, g, live, width_, K_, Mode::assign, Real((1 - kappa_) * Real(scale_)));
   }
 
-  void update(Index live, double step, double scale) {
-    product(transposed(e), r_, w_, K_, units_.size(), live, Mode::add, Real(-step / scale));
+  // `decay` multiplies W_hy, but not b_y.
+  void update(Index live, double decay, double step) {
+    scale_ *= decay;
+    if (!(scale_ > 0.5)) copy_.rescale(std::exchange(scale_, 1));
+    product(transposed(e), r_, copy_.w, K_, width_, live, Mode::add, Real(-step / scale_));
     for (Index k = 0; k < K_; k += lanes) {
       Vec<Real> sum{};
       for (Index b = 0; b < live; ++b) sum += load(e[b] + k);
@@ -85,34 +115,43 @@ class Readout {
     }
   }
 
-  void rescale(Real factor) {
-    for (Index k = 0; k < K_; ++k) scale_padded(w_[k], units_.size(), factor);
+  void snapshot(Real share) {
+    copy_.snapshot(scale_, share);
+    for (Index k = 0; k < K_; ++k) average_bias_[k] += share * (bias_[k] - average_bias_[k]);
   }
 
-  void finish(Peak<Real>& scaled, Peak<Real>& unscaled) const {
-    for (Index k = 0; k < K_; ++k) scaled.see(w_[k], units_.size());
-    unscaled.see(bias_, K_);
+  bool diverged() const {
+    Peak<Real> weights, bias;
+    copy_.show(weights);
+    bias.see(bias_, K_);
+    return !weights.within(kLimit / scale_) || !bias.within(kLimit);
   }
 
-  void store_to(const Model& model, Real decay) const {
-    const Matrix<Real> target = weights_of(model);
-    for (Index k = 0; k < K_; ++k) {
-      copy_out_decayed(w_[k], units_.size(), decay, target[k] + units_.first);
-      if (units_.first + units_.size() == design_.H) target[k][design_.H] = bias_[k];
+  void store_model() const {
+    copy_.copy_out(scale_ - 1);
+    for (Index k = 0; units_.end == all_.plane_stride && k < K_; ++k) {
+      all_.weight[bias_at(k)] = all_.lead ? average_bias_[k] : bias_[k];
+      if (all_.lead) all_.lead[bias_at(k)] = bias_[k] - average_bias_[k];
     }
   }
 
  private:
-  Matrix<Real> weights_of(const Model& model) const {
-    return {static_cast<Real*>(model.weights[design_.L]), design_.H + 1};
+  Index bias_at(Index k) const { return (k + 1) * all_.row_stride - 1; }
+
+  template <class Each>
+  void for_planes(Each each) const {
+    for (Index plane = 0; plane < all_.planes; ++plane)
+      each(plane * all_.pitch(), plane * all_.plane_stride + units_.first);
   }
 
   const Design& design_;
   Range units_;
-  Index K_;
-  double kappa_;
-  Matrix<Real> w_, r_, terms_[2];
-  Real* bias_;
+  Index K_, width_;
+  double kappa_, scale_ = 1;
+  WeightColumns<Real> all_;  // points at the model's first column, and not at this thread's
+  WorkingCopy<Real> copy_;
+  Matrix<Real> r_, terms_[2];
+  Real *bias_, *average_bias_;
 };
 
 }  // namespace cola::COLA_ISA

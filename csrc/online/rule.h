@@ -26,7 +26,10 @@ COLA_INLINE V teaching_signal(V s, V slope, V mu) {
 template <class V, class Rows, class Add>
 COLA_INLINE std::pair<V, V> sum_over(Rows rows, Index count, Add add) {
   V first{}, second{}, odd_first{}, odd_second{};
-  for (Index i = 1; i < count; i += 2) add(rows[i - 1], first, second), add(rows[i], odd_first, odd_second);
+  for (Index i = 1; i < count; i += 2) {
+    add(rows[i - 1], first, second);
+    add(rows[i], odd_first, odd_second);
+  }
   if (count % 2) add(rows[count - 1], first, second);
   return {first + odd_first, second + odd_second};
 }

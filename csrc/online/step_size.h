@@ -30,17 +30,17 @@ struct UnitSteps {
   }
 };
 
-// Made at each step with n > 0 scored rows. Each `power` is a sum over those rows. Moves `norms`.
+// Made at each step with n > 0 scored rows and K outputs. Each `power` is a sum over those rows. Moves `norms`.
 class StepSize {
  public:
-  StepSize(const Design& design, double* norms, double lr, Index n, double error_power)
-      : normalized_(design.normalized), norms_(norms), per_row_(1.0 / n), rate_(lr) {
+  StepSize(bool normalized, Index K, double* norms, double lr, Index n, double error_power)
+      : normalized_(normalized), norms_(norms), per_row_(1.0 / n), rate_(lr) {
     if (!normalized_) return;
     norms[kNormMass] = move_norm(norms[kNormMass], 1.0);
-    norms[kNormError] = move_norm(norms[kNormError], error_power * per_row_ / design.K);
+    norms[kNormError] = move_norm(norms[kNormError], error_power * per_row_ / K);
     per_mass_ = 1 / norms[kNormMass];
     v_o_ = norms[kNormError] * per_mass_;
-    rate_ = lr * std::sqrt(design.K * v_o_ / (design.K * v_o_ + kQuietPower));
+    rate_ = lr * std::sqrt(K * v_o_ / (K * v_o_ + kQuietPower));
   }
 
   double rate() const { return rate_; }

@@ -1,141 +1,163 @@
-// One thread's columns of a layer's weights: a working copy, its product with z = [h_prev u 1], and its update.
+// One thread's columns of some rows of a layer's weight: their product with z, and their update.
 //
-// Three things save passes over the weights:
-// - The true weights are `scale` times those stored here, so weight decay only changes that one number.
+// Two things save passes over the weights:
 // - An update waits until the next product, which then finds each panel in the cache.
 // - With few rows, updates are held back for several steps and applied as one. That is exact, since
 //   z (W + Z^T D) = z W + (z Z^T) D for the held rows Z and D.
 #pragma once
 
 #include "common/product.h"
-#include "common/rows.h"
 #include "online/events.h"
-#include "online/tokens.h"
+#include "online/working_copy.h"
 
 namespace cola::COLA_ISA {
 
+// A thread's units are cut into panels as wide as a register tile. With several gates, a panel is one vector of units.
+template <class Real>
+struct Panels {
+  Index units, gates;
+  Index count = ceil_div(ceil_div(units, kLanes<Real>), gates == 1 ? kTileVectors : 1);
+
+  Range operator[](Index p) const { return units_of(units, p, count, kLanes<Real>); }
+};
+
+struct SynapseUse {
+  bool trained;
+  bool passes_down;  // pass_down will be called, which needs every update applied
+  bool sparse;       // z is often mostly zeros
+  Index diagonal;    // the row of the first unit's synapse onto itself, which stays 0; or -1
+};
+
 template <class Real>
 class Synapses {
- public:
-  // With `passes_down`, pass_down will be called, which needs every update applied.
-  Synapses(Workspace& space, const Design& design, const Batch& batch, Index layer, Range units, bool passes_down)
-      : units_(units),
-        H_(design.H),
-        looks_up_(design.tokens && layer == 0),
-        spiking_(design.spiking()),
-        rows_(looks_up_ ? H_ : design.weight_rows(layer)) {
-    if (looks_up_) tokens_ = Tokens<Real>(space, design, batch, units);
-    const Index vectors = ceil_div(units.size(), lanes), bytes = rows_ * units.size() * sizeof(Real);
-    // Copying pays through the products that follow; short inference reads the weights where they are.
-    const bool brief = !batch.targets && batch.T * batch.B < 16;
+  static constexpr int lanes = kLanes<Real>;
 
-    if (!spiking_ && !passes_down && bytes > kHoldFromBytes) most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
-    panel_count_ = ceil_div(vectors, kTileVectors);
-    panels_ = space.take<Panel>(panel_count_);
-    for (Index p = 0; p < panel_count_; ++p) {
-      const Range share = share_of(vectors, p, panel_count_);
-      const Index first = share.first * lanes, stride = share.size() * lanes;
-      const Index width = std::min(stride, units.size() - first);
-      panels_[p] = {{brief && width == stride ? nullptr : space.take<Real>(rows_ * stride), stride}, first, width};
+ public:
+  Synapses() = default;
+  Synapses(Workspace& space, const WeightColumns<Real>& columns, const Batch& batch, SynapseUse use)
+      : use_(use), rows_(columns.rows), columns_(columns.planes * columns.pitch()) {
+    const Index bytes = rows_ * columns.planes * columns.width * sizeof(Real);
+    if (use.trained && !use.sparse && !use.passes_down && bytes > kHoldFromBytes) {
+      most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
+    }
+    // Copying pays through the products that follow; a short call reads fixed weights where they are.
+    const bool brief = !use.trained && batch.T * batch.B < 16;
+    const Panels<Real> cut{columns.width, columns.planes};
+    panel_count_ = cut.count;
+    panels_ = space.take<Panel>(cut.count);
+    for (Index p = 0; p < cut.count; ++p) {
+      WeightColumns<Real> part = columns.from(cut[p].first);
+      part.width = cut[p].size();
+      const Index width = part.planes * part.pitch();
+      const auto memory = [&](bool needed) {
+        return Matrix<Real>{needed ? space.take<Real>(rows_ * width) : nullptr, width};
+      };
+      const bool in_place = brief && width == part.width;
+      const Matrix<Real> w = in_place ? Matrix<Real>{part.weight, part.row_stride} : memory(true);
+      panels_[p] = {{part, w, memory(part.lead)}, cut[p], cut[p].first * part.planes, width, in_place};
     }
     const Index capacity = std::max(batch.B, most_held_);
     for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, rows_ + lanes);
-    if (batch.targets) held_d_ = space.matrix<Real>(capacity, units.size());
+    if (batch.targets) held_d_ = space.matrix<Real>(capacity, columns_);
     if (most_held_) overlap_ = space.matrix<Real>(kMostHeld, kMostHeld);
-    if (spiking_) events_ = Events<Real>(space, batch.B, rows_);
+    if (use.sparse) events_ = Events<Real>(space, batch.B, rows_);
   }
 
-  void load_from(Real* weights) {
-    for_panels([&](Panel& panel) {
-      const Matrix<Real> source{weights + units_.first + panel.first, H_};
-      for (Index j = 0; panel.w.data && j < rows_; ++j) copy_in(source[j], panel.width, panel.w[j]);
-      if (!panel.w.data) panel.w = source;
+  explicit operator bool() const { return panels_; }
+  Index rows() const { return rows_; }
+  Index panel_count() const { return panel_count_; }
+  Range panel_units(Index p) const { return panels_[p].units; }
+
+  void copy_in() {
+    for_panels([](Panel& panel) {
+      if (!panel.in_place) panel.copy.copy_in();
     });
-    if (looks_up_) tokens_.load_from(weights + H_ * H_);
   }
 
   // Where the caller puts z for the next product, padded with zeros.
   Matrix<Real> next_z(Index live) {
     due_ = 2 * live > most_held_ || held_ + live > most_held_;
-    return z_ = due_ ? spare_z_ : held_z_.from(held_);
+    z_ = due_ ? spare_z_ : held_z_.from(held_);
+    return z_;
   }
 
-  Index z_columns() const { return rows_; }
+  Matrix<Real> z() const { return z_; }
 
-  // x = z W, a panel at a time. Calls done(first unit, width) after each, while it is in the cache.
-  template <class Done>
-  void forward(const Feed<Real>& feed, Matrix<Real> x, Real scale, Done done) {
-    const Index live = feed.live;
-    sparse_ = spiking_ && events_.find(z_, live, rows_);
+  // A product is start_product, then multiply for each panel, then finish_product.
+  void start_product(Index live) {
+    sparse_ = use_.sparse && events_.find(z_, live, rows_);
     if (held_ && !due_) dot_products(z_, held_z_, overlap_, live, held_, rows_, Mode::assign);
-    for_panels([&](const Panel& panel) {
-      const Matrix<Real> out = x.from(0, panel.first);
-      if (due_) apply_held(panel);
-      if (sparse_) {
-        events_.gather(panel.w, out, panel.width, scale);
-      } else {
-        product(plain(z_), panel.w, out, live, panel.width, rows_, Mode::assign, scale);
-      }
-      if (held_ && !due_)
-        product(plain(overlap_), held_d_.from(0, panel.first), out, live, panel.width, held_, Mode::add, scale);
-      if (looks_up_) tokens_.forward(feed, out, panel.first, panel.width, scale);
-      done(panel.first, panel.width);
-    });
-    if (due_) std::swap(held_z_, spare_z_), held_ = 0;
   }
 
-  // This thread's term of d W_xh, without the scale: [live, inputs].
-  void pass_down(Matrix<Real> d, Index live, Matrix<Real> g) {
+  // x = scale z W, for panel p.
+  void multiply(Index p, Index live, Real scale, Matrix<Real> x) {
+    const Panel& panel = panels_[p];
+    if (due_) apply_held(panel);
+    if (sparse_) {
+      events_.gather(panel.copy.w, x, panel.width, scale);
+    } else {
+      product(plain(z_), panel.copy.w, x, live, panel.width, rows_, Mode::assign, scale);
+    }
+    if (held_ && !due_) {
+      product(plain(overlap_), held_d_.from(0, panel.first), x, live, panel.width, held_, Mode::add, scale);
+    }
+  }
+
+  void finish_product() {
+    if (!due_) return;
+    std::swap(held_z_, spare_z_);
+    held_ = 0;
+  }
+
+  // This thread's term of d W^T for `count` rows of W from `first_row`, without the scale.
+  void pass_down(Matrix<Real> d, Index live, Index first_row, Index count, Matrix<Real> g) {
     for_panels([&](const Panel& panel) {
       const Mode mode = panel.first ? Mode::add : Mode::assign;
-      dot_products(d.from(0, panel.first), panel.w.from(H_), g, live, rows_ - H_ - 1, panel.width, mode);
+      dot_products(d.from(0, panel.first), panel.copy.w.from(first_row), g, live, count, panel.width, mode);
     });
   }
 
-  // The caller fills next_change with D, [live, units], and then calls update for W += z^T D.
+  // The caller fills next_change with D, [live, columns], and then calls update for W += z^T D.
   Matrix<Real> next_change() const { return held_d_.from(held_); }
 
-  void update(const Feed<Real>& feed) {
-    if (looks_up_) tokens_.update(feed, next_change());
-    if (!sparse_) return void(held_ += feed.live);
+  void update(Index live) {
+    if (!sparse_) {
+      held_ += live;
+      return;
+    }
     for_panels([&](const Panel& panel) {
-      events_.scatter(panel.w, next_change().from(0, panel.first), panel.width);
+      events_.scatter(panel.copy.w, next_change().from(0, panel.first), panel.width);
       clear_diagonal(panel);
     });
   }
 
   void rescale(Real factor) {
-    tokens_.rescale(factor);
-    for_panels([&](const Panel& panel) { scale_padded(panel.w.data, rows_ * panel.w.stride, factor); });
-    for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], units_.size(), factor);
+    for_panels([&](Panel& panel) { panel.copy.rescale(factor); });
+    for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], columns_, factor);
   }
 
-  // Applies what is held, and shows `peak` the stored weights.
-  void finish(Peak<Real>& peak) {
-    tokens_.finish(peak);
-    for_panels([&](const Panel& panel) {
-      apply_held(panel);
-      peak.see(panel.w.data, rows_ * panel.w.stride);
-    });
+  void snapshot(Real scale, Real share) {
+    with_updates_applied([&](Panel& panel) { panel.copy.snapshot(scale, share); });
   }
 
-  // `decay` is the scale less 1.
-  void store_to(Real* weights, Real decay) {
-    for_panels([&](const Panel& panel) {
-      const Matrix<Real> target{weights + units_.first + panel.first, H_};
-      for (Index j = 0; j < rows_; ++j) copy_out_decayed(panel.w[j], panel.width, decay, target[j]);
-    });
-    if (looks_up_) tokens_.store_to(weights + H_ * H_, decay);
+  void show(Peak<Real>& peak) {
+    with_updates_applied([&](Panel& panel) { panel.copy.show(peak); });
+  }
+
+  // After `show`.
+  void copy_out(Real decay) {
+    for_panels([&](const Panel& panel) { panel.copy.copy_out(decay); });
   }
 
  private:
-  static constexpr int lanes = kLanes<Real>;
   // The larger the weights, the more a saved pass is worth beside the cost of z Z^T.
   static constexpr Index kHoldFromBytes = 8 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
 
   struct Panel {
-    Matrix<Real> w;  // [rows_, width]
-    Index first, width;
+    WorkingCopy<Real> copy;
+    Range units;
+    Index first, width;  // its columns among the thread's, with their padding
+    bool in_place;
   };
 
   template <class Each>
@@ -143,24 +165,30 @@ class Synapses {
     for (Index p = 0; p < panel_count_; ++p) each(panels_[p]);
   }
 
+  template <class Each>
+  void with_updates_applied(Each each) {
+    for_panels([&](Panel& panel) {
+      apply_held(panel);
+      each(panel);
+    });
+    held_ = 0;
+  }
+
   void apply_held(const Panel& panel) {
     if (!held_) return;
-    product(transposed(held_z_), held_d_.from(0, panel.first), panel.w, rows_, panel.width, held_, Mode::add);
-    if (spiking_) clear_diagonal(panel);
+    product(transposed(held_z_), held_d_.from(0, panel.first), panel.copy.w, rows_, panel.width, held_, Mode::add);
+    clear_diagonal(panel);
   }
 
-  // A spiking unit has no synapse onto itself.
   void clear_diagonal(const Panel& panel) {
-    for (Index i = 0; i < panel.width; ++i) panel.w[units_.first + panel.first + i][i] = 0;
+    if (use_.diagonal < 0) return;
+    const Matrix<Real> w = panel.copy.w.from(use_.diagonal + panel.units.first);
+    for (Index i = 0; i < panel.units.size(); ++i) w[i][i] = 0;
   }
 
-  Range units_;
-  Index H_;
-  bool looks_up_, spiking_;
-  Index rows_;  // those that z covers; the others are in tokens_
-  Tokens<Real> tokens_;
-  Panel* panels_;
-  Index panel_count_;
+  SynapseUse use_{};
+  Index rows_ = 0, columns_ = 0, panel_count_ = 0;
+  Panel* panels_ = nullptr;
   Matrix<Real> z_, held_z_, spare_z_, held_d_, overlap_;
   Index held_ = 0, most_held_ = 0;
   Events<Real> events_;

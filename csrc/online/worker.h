@@ -1,28 +1,26 @@
 // One worker's part of each stage of a step. loop.h puts the stages in order.
 //
-// A worker owns a range of hidden units in every layer: their weights, statistics and state. It works on copies, and
-// writes the model only once the whole call has succeeded. It publishes its part of h and its term of the outputs in
-// two slots each, since a fast worker may be one step ahead, and works out the loss for itself.
+// A worker owns a range of units in every layer: their weights, statistics and state. It publishes its part of h and
+// its term of the outputs in two slots each, since a fast worker may be one step ahead, and works out the loss for
+// itself.
 #pragma once
 
+#include "losses/all.h"
+#include "online/averaging.h"
 #include "online/layer.h"
-#include "online/losses.h"
 #include "online/readout.h"
 
 namespace cola::COLA_ISA {
 
+// The micro-kernels of a design. Looking them up throws if one is unknown.
 template <class Real>
-class Worker;
+struct StepKernels {
+  std::vector<StepKernel<Real>> cells;
+  LossKernel<Real> loss;
 
-// What the workers of one model share.
-template <class Real>
-struct Crew {
-  const Design& design;
-  const Model &model, &target;  // read from, and written to
-  const Batch& batch;
-  const Results& results;
-  int size;
-  Worker<Real>* workers;
+  explicit StepKernels(const Design& design) : loss(find_loss<Real>(design.loss)) {
+    for (const LayerSpec& layer : design.layers) cells.emplace_back(layer.cell);
+  }
 };
 
 template <class Real>
@@ -30,49 +28,63 @@ class alignas(64) Worker {
   static constexpr int lanes = kLanes<Real>;
 
  public:
-  Worker(Workspace& space, const Crew<Real>& crew, int rank)
-      : crew_(crew),
-        design_(crew.design),
-        settings_(crew.model.settings),
-        results_(crew.results),
-        rank_(rank),
-        feed_(space, design_, crew.batch),
-        readout_(space, design_, crew.batch, own_units(), settings_.readout_decay),
+  Worker(Workspace& space, const ModelCall& call, const StepKernels<Real>& kernels, int part, int parts)
+      : call_(call),
+        design_(call.design),
+        settings_(call.model.settings),
+        results_(call.results),
+        loss_kernel_(kernels.loss),
+        part_(part),
+        parts_(parts),
+        feed_(space, design_, call.batch),
+        readout_(space, call, units_of(design_.layers.back().units, part, parts, lanes)),
         layers_(space.take<Layer<Real>>(design_.L)),
         pre_power_(space.take<double>(design_.L)),
         norms_(space.take<double>(kNormPre + design_.L)),
-        scratch_(space.take<Real>(2 * crew.batch.B)),
+        scratch_(space.take<Real>(2 * call.batch.B)),
         notes_(space.take<Note>(2)),
-        peers_(space.take<Peer>(crew.size)),
-        shares_(space.take<Shared>(crew.size * design_.L)) {
+        peers_(space.take<Peer>(parts)),
+        shares_(space.take<Shared>(parts * design_.L)) {
+    bool wanted_below = bool(results_.input_grad);
     for (Index l = 0; l < design_.L; ++l) {
-      new (layers_ + l) Layer<Real>(space, design_, crew.batch, l, own_units(), l > 0 || bool(results_.input_grad));
+      const Range units = units_of(design_.layers[l].units, part, parts, lanes);
+      new (layers_ + l) Layer<Real>(space, call, l, kernels.cells[l], units, wanted_below);
+      wanted_below |= layers_[l].trained;
+      if (!wanted_below) lowest_taught_ = l + 1;
+      if (!design_.layers[l].cell.stateless() || settings_.readout_decay) highest_with_memory_ = l;
     }
   }
 
   // Once all workers exist. Copies where the others publish, so that the loop never reads their busy cache lines.
-  void introduce(Worker* workers) {
-    crew_.workers = workers;
-    for (int p = 0; p < crew_.size; ++p) {
-      const Worker& other = crew_.workers[p];
+  void introduce(const Worker* workers) {
+    workers_ = workers;
+    for (int p = 0; p < parts_; ++p) {
+      const Worker& other = workers[p];
       peers_[p] = {{other.readout_.term(0), other.readout_.term(1)}, other.notes_};
       for (Index l = 0; l < design_.L; ++l) {
         const Layer<Real>& layer = other.layers_[l];
-        shares_[l * crew_.size + p] = {layer.units, {layer.h(0), layer.h(1)}, layer.down};
+        shares_[l * parts_ + p] = {layer.units, {layer.h(0), layer.h(1)}, layer.down};
       }
     }
   }
 
   void start() {
     feed_.start();
-    for (Index l = 0; l < design_.L; ++l) layers_[l].load_from(crew_.model, feed_);
-    readout_.load_from(crew_.model, feed_);
-    std::copy_n(static_cast<const Real*>(crew_.model.norms), kNormPre + design_.L, norms_);
+    for (Index l = 0; l < design_.L; ++l) layers_[l].start(feed_);
+    readout_.start(feed_);
+    std::copy_n(call_.model.at<Real>(design_.norms), kNormPre + design_.L, norms_);
   }
 
   Index live() const { return feed_.live; }
   bool scored() const { return feed_.scored_count; }
+  Index lowest_taught() const { return lowest_taught_; }
   bool passes_down(Index l) const { return layers_[l].down.data; }
+
+  // Layers without memory need not run at a step whose outputs nobody reads.
+  Index highest_needed() const {
+    const bool a_row_ends = feed_.length[feed_.live - 1] == feed_.t + 1;
+    return needs_outputs() || results_.hidden || a_row_ends ? design_.L - 1 : highest_with_memory_;
+  }
 
   void read_step(Index t) {
     feed_.advance(t, [&](Index b) { retire(b); });
@@ -81,70 +93,66 @@ class alignas(64) Worker {
 
   void forward(Index l) {
     Layer<Real>& layer = layers_[l];
-    const Index H = design_.H, live = feed_.live, columns = layer.synapses.z_columns();
-    const Matrix<Real> z = z_ = layer.synapses.next_z(live);
-    collect(l, feed_.t - 1, z);
-    for (Index b = 0; crew_.batch.resets && b < live; ++b) {
-      if (feed_.fresh[b]) fill_padded(z[b], H, Real(0));
-    }
-    if (columns > H) {
-      l ? collect(l - 1, feed_.t, z.from(0, H)) : feed_.read_inputs(z.from(0, H));
-      for (Index b = 0; b < live; ++b) store(z[b] + columns - 1, Vec<Real>{1});
-    }
-    if (crew_.size > 1) readout_.reclaim_term(feed_.t, live);
-    layer.forward(feed_, z, scale_);
-    if (results_.hidden) layer.record(feed_, results_);
+    const auto read_state = [&](Matrix<Real> z) {
+      collect(l, feed_.t - 1, z);
+      for (Index b = 0; call_.batch.resets && b < feed_.live; ++b) {
+        if (feed_.fresh[b]) fill_padded(z[b], layer.spec.outputs(), Real(0));
+      }
+    };
+    const auto read_inputs = [&](Matrix<Real> z) { l ? collect(l - 1, feed_.t, z) : feed_.read_inputs(z); };
+    layer.weights.fill_z(feed_.live, read_state, read_inputs);
+    if (parts_ > 1 && needs_outputs()) readout_.reclaim_term(feed_.t, feed_.live);
+    layer.forward(feed_);
+    if (results_.hidden) layer.record(feed_);
   }
 
-  // Tells the others, with this worker's term of the outputs, whether it has met bad input.
+  // Gives the others this worker's term of the outputs, and says whether it has met bad input.
   void publish() {
-    readout_.forward(feed_, layers_[design_.L - 1].h(feed_.t));
-    const bool measured = design_.normalized && feed_.scored_count;
-    notes_[feed_.t & 1] = {measured ? readout_.power(feed_) : 0, feed_.bad()};
+    readout_.follow(feed_, layers_[design_.L - 1].h(feed_.t));
+    if (needs_outputs()) readout_.form_term(feed_);
+    notes_[feed_.t & 1] = {is_measured() ? readout_.power(feed_) : 0, feed_.bad()};
   }
 
-  // |z|^2 for the step size. Where z stops after h, a token and the bias add 1 each.
   void measure(Index l) {
-    if (!design_.normalized || !feed_.scored_count) return;
-    const Index columns = layers_[l].synapses.z_columns();
-    pre_power_[l] = scored_power(feed_, z_, columns) + (columns == design_.H ? 2 * feed_.scored_count : 0);
+    if (is_measured() && layers_[l].trained) pre_power_[l] = layers_[l].weights.centre_and_measure(feed_);
   }
 
-  // Sums the workers' terms into the outputs. All workers return the same: false after bad input.
+  // Sums the workers' terms into the outputs. Returns false, in all workers, if any has met bad input.
   bool read_out() {
-    const Range rows = feed_.scored_count ? share_of(feed_.live, 0, 1) : own_rows();
-    bool bad = false;
+    const Range rows = scored() ? Range{0, feed_.live} : own_rows();
+    bool good = true;
     post_power_ = feed_.scored_count;
-    for (int p = 0; p < crew_.size; ++p) {
-      readout_.add_term(peers_[p].term[feed_.t & 1], rows.first, rows.end, scale_, p == 0);
+    for (int p = 0; p < parts_; ++p) {
+      if (needs_outputs()) readout_.add_term(peers_[p].term[feed_.t & 1], rows, p == 0);
       const Note& note = peers_[p].notes[feed_.t & 1];
       post_power_ += note.post_power;
-      bad |= note.bad;
+      good &= !note.bad;
     }
-    if (results_.outputs)
+    if (results_.outputs) {
       for_own_rows([&](Index b) { copy_out(readout_.e[b], design_.K, row_of(results_.outputs, b)); });
-    return !bad;
+    }
+    return good;
   }
 
   void compare() {
-    const Score score = design_.classes ? cross_entropy(feed_, readout_.e, design_.K, own_rows(), scratch_)
-                                        : squared_error(feed_, readout_.e, design_.K, own_rows());
-    loss_ += score.loss, error_power_ = score.error_power;
+    const Score score = loss_kernel_(feed_.comparison(readout_.e, own_rows(), scratch_));
+    loss_ += score.loss;
+    error_power_ = score.error_power;
   }
 
   void teach(Index l) {
     Layer<Real>& layer = layers_[l];
     const Matrix<Real> g = layer.g();
     if (l == design_.L - 1) {
-      readout_.pass_down(feed_.live, scale_, g);
+      readout_.pass_down(feed_.live, g);
     } else {
-      for (Index b = 0; b < feed_.live; ++b) {
-        for (Index i = 0; i < layer.units.size(); i += lanes)
-          store(g[b] + i, passed_down(l + 1, b, layer.units.first + i));
-      }
+      layer.for_planes(layer.spec.cell.outputs, [&](Index own, Index column) {
+        for (Index b = 0; b < feed_.live; ++b) {
+          for (Index i = 0; i < layer.pitch; i += lanes) store(g[b] + own + i, passed_down(l + 1, b, column + i));
+        }
+      });
     }
-    layer.teach(feed_, settings_);
-    if (passes_down(l)) layer.pass_down(feed_.live);
+    layer.teach(feed_);
   }
 
   void write_input_grad() {
@@ -155,39 +163,46 @@ class alignas(64) Worker {
   }
 
   void update() {
-    const StepSize steps(design_, norms_, settings_.lr * feed_.lr_factor, feed_.scored_count, error_power_);
-    scale_ *= 1 - settings_.weight_decay * steps.rate();
-    if (!(scale_ > 0.5)) {
-      for (Index l = 0; l < design_.L; ++l) layers_[l].synapses.rescale(scale_);
-      readout_.rescale(scale_);
-      scale_ = 1;
-    }
-    readout_.update(feed_.live, settings_.readout_lr_ratio * steps.readout(post_power_), scale_);
-    for (Index l = 0; l < design_.L; ++l) layers_[l].update(feed_, steps.units<Real>(l, pre_power_[l], -1 / scale_));
+    const double lr = settings_.lr * feed_.lr_factor;
+    const StepSize sizes(design_.update == Update::normalized, design_.K, norms_, lr, feed_.scored_count, error_power_);
+    const double readout_step = settings_.readout_lr_ratio * sizes.readout(post_power_);
+    if (readout_.trained) readout_.update(feed_.live, 1 - settings_.weight_decay * sizes.rate(), readout_step);
+    for_trained([&](Layer<Real>& layer, Index l) { layer.update(feed_, sizes, pre_power_[l]); });
+
+    const double share = design_.averaged() && lr ? snapshot_share(norms_) : 0;
+    if (!share) return;
+    if (readout_.trained) readout_.snapshot(share);
+    for_trained([&](Layer<Real>& layer, Index) { layer.weights.snapshot(feed_, share); });
   }
 
-  void inspect() { fault_ = feed_.bad() ? kBadInput : has_learnt() && diverged() ? kDiverged : kOk; }
+  void inspect() {
+    if (feed_.bad()) {
+      fault_ = kBadInput;
+    } else if (has_learnt() && diverged()) {
+      fault_ = kDiverged;
+    }
+  }
 
-  // After all have inspected their parts. All workers reach the same verdict.
+  // After all have inspected their parts. All workers reach the same verdict, and write the model if it is kOk.
   Fault finish() {
     Fault fault = kOk;
     double loss = 0;
-    for (int p = 0; p < crew_.size; ++p) {
-      if (fault != kBadInput && crew_.workers[p].fault_ != kOk) fault = crew_.workers[p].fault_;
-      loss += crew_.workers[p].loss_;
+    for (int p = 0; p < parts_; ++p) {
+      if (fault != kBadInput && workers_[p].fault_ != kOk) fault = workers_[p].fault_;
+      loss += workers_[p].loss_;
     }
     if (fault != kOk || !has_learnt()) return fault;
 
-    for (Index l = 0; l < design_.L; ++l) layers_[l].store_to(crew_.target, scale_ - 1);
-    readout_.store_to(crew_.target, scale_ - 1);
+    for_trained([](Layer<Real>& layer, Index) { layer.store_model(); });
+    if (readout_.trained) readout_.store_model();
     if (results_.input_grad) {
-      const Range part = share_of(crew_.batch.T * crew_.batch.B * design_.D, rank_, crew_.size);
+      const Range part = share_of(call_.batch.T * call_.batch.B * design_.D, part_, parts_);
       Real* grad = results_.input_grad.template at<Real>();
       const Real per_weight = 1 / weight();
       for (Index i = part.first; i < part.end; ++i) grad[i] *= per_weight;
     }
-    if (rank_ == 0) {
-      std::copy_n(norms_, kNormPre + design_.L, static_cast<Real*>(crew_.target.norms));
+    if (part_ == 0) {
+      std::copy_n(norms_, kNormPre + design_.L, call_.model.at<Real>(design_.norms));
       *results_.loss.template at<Real>() = loss / weight();
     }
     return kOk;
@@ -207,10 +222,18 @@ class alignas(64) Worker {
     Matrix<Real> h[2], down;
   };
 
-  Range own_units() const { return units_of(design_.H, rank_, crew_.size, lanes); }
+  bool needs_outputs() const { return scored() || results_.outputs; }
+  bool is_measured() const { return scored() && design_.update == Update::normalized; }
+
+  template <class Each>
+  COLA_INLINE void for_trained(Each each) {
+    for (Index l = 0; l < design_.L; ++l) {
+      if (layers_[l].trained) each(layers_[l], l);
+    }
+  }
 
   // The live rows whose results this worker writes.
-  Range own_rows() const { return share_of(feed_.live, rank_, crew_.size); }
+  Range own_rows() const { return parts_ == 1 ? Range{0, feed_.live} : share_of(feed_.live, part_, parts_); }
 
   template <class Each>
   void for_own_rows(Each each) const {
@@ -222,57 +245,65 @@ class alignas(64) Worker {
 
   // Row b has had its last step: writes its state, and zeros for its padding.
   void retire(Index b) {
-    const Index row = feed_.order[b];
+    const Index row = feed_.order[b], T = call_.batch.T;
     for (Index l = 0; l < design_.L; ++l) {
-      const Matrix<Real> state{results_.state.template at<Real>(l, 0, row), crew_.batch.B * design_.H};
+      const Matrix<Real> state{results_.state.template at<Real>(l, 0, row), call_.batch.B * design_.width};
       layers_[l].store_state(feed_, b, state);
       if (l == design_.L - 1) readout_.store_state(b, state);
     }
-    if (b % crew_.size != rank_ || feed_.t == crew_.batch.T) return;
+    if (feed_.t == T || b % parts_ != part_) return;
     const auto clear = [&](const Array& result) {
-      for (Index t = feed_.t; result && t < crew_.batch.T; ++t)
-        std::fill_n(result.at<Real>(t, row), result.shape[2], Real(0));
+      for (Index t = feed_.t; result && t < T; ++t) std::fill_n(result.at<Real>(t, row), result.shape[2], Real(0));
     };
-    clear(results_.outputs), clear(results_.input_grad);
-    for (Index l = 0; l < design_.L; ++l) clear(results_.hidden[l]), clear(results_.potentials[l]);
-  }
-
-  // Joins all workers' parts of layer l's output at step t.
-  void collect(Index l, Index t, Matrix<Real> to) const {
-    for (int p = 0; p < crew_.size; ++p) {
-      const Shared& shared = shares_[l * crew_.size + p];
-      const Matrix<Real> h = shared.h[t & 1], part = to.from(0, shared.units.first);
-      const Index count = round_up(shared.units.size(), lanes);
-      for (Index b = 0; b < feed_.live; ++b) copy_in(h[b], count, part[b]);
+    clear(results_.outputs);
+    clear(results_.input_grad);
+    for (Index l = 0; l < design_.L; ++l) {
+      clear(results_.hidden[l]);
+      clear(results_.potentials[l]);
     }
   }
 
-  // All workers' terms of the gradient of layer l's input, for one vector of one row.
+  // Joins all workers' parts of layer l's output at step t. Each part's padding is overwritten by the next.
+  void collect(Index l, Index t, Matrix<Real> to) const {
+    const LayerSpec& spec = design_.layers[l];
+    for (int plane = 0; plane < spec.cell.outputs; ++plane) {
+      for (int p = 0; p < parts_; ++p) {
+        const Shared& shared = shares_[l * parts_ + p];
+        const Index pitch = round_up(shared.units.size(), lanes);
+        const Matrix<Real> h = shared.h[t & 1].from(0, plane * pitch);
+        const Matrix<Real> part = to.from(0, plane * spec.units + shared.units.first);
+        for (Index b = 0; b < feed_.live; ++b) copy_in(h[b], pitch, part[b]);
+      }
+    }
+    for (Index b = 0; spec.cell.outputs > 1 && b < feed_.live; ++b) store(to[b] + spec.outputs(), Vec<Real>{});
+  }
+
+  // All workers' terms of the gradient of layer l's inputs, for one vector of one row.
   Vec<Real> passed_down(Index l, Index b, Index column) const {
     Vec<Real> sum{};
-    for (int p = 0; p < crew_.size; ++p) sum += load(shares_[l * crew_.size + p].down[b] + column);
-    return Real(scale_) * sum;
+    for (int p = 0; p < parts_; ++p) sum += load(shares_[l * parts_ + p].down[b] + column);
+    return Real(layers_[l].weights.scale) * sum;
   }
 
   bool diverged() {
-    Peak<Real> scaled, unscaled, stats;
-    for (Index l = 0; l < design_.L; ++l) layers_[l].finish(scaled, stats);
-    readout_.finish(scaled, unscaled);
-    for (Index i = 0; i < kNormPre + design_.L; ++i) stats.see(splat(Real(norms_[i])));
-    stats.see(splat(Real(loss_ / weight())));
-    return !scaled.within(kLimit / scale_) || !unscaled.within(kLimit) ||
-           !stats.within(std::numeric_limits<Real>::max());
+    bool diverged = readout_.trained && readout_.diverged();
+    for_trained([&](Layer<Real>& layer, Index) { diverged |= layer.diverged(); });
+    Peak<Real> sums;
+    for (Index i = 0; i < kNormPre + design_.L; ++i) sums.see(splat(Real(norms_[i])));
+    sums.see(splat(Real(loss_ / weight())));
+    return diverged || !sums.within(std::numeric_limits<Real>::max());
   }
 
-  bool has_learnt() const { return crew_.batch.targets && !feed_.live; }
+  bool has_learnt() const { return call_.learning() && !feed_.live; }
 
   double weight() const { return feed_.total_weight > 0 ? feed_.total_weight : 1; }
 
-  Crew<Real> crew_;
+  const ModelCall& call_;
   const Design& design_;
   const Settings settings_;
   const Results& results_;
-  const int rank_;
+  const LossKernel<Real> loss_kernel_;
+  const int part_, parts_;
   Feed<Real> feed_;
   Readout<Real> readout_;
   Layer<Real>* layers_;
@@ -280,9 +311,10 @@ class alignas(64) Worker {
   Real* scratch_;
   Note* notes_;
   Peer* peers_;
-  Shared* shares_;  // [L, workers]
-  Matrix<Real> z_;  // of the layer that has just gone forward
-  double scale_ = 1, post_power_ = 0, error_power_ = 0, loss_ = 0;
+  Shared* shares_;  // [L, parts]
+  const Worker* workers_ = nullptr;
+  Index lowest_taught_ = 0, highest_with_memory_ = 0;
+  double post_power_ = 0, error_power_ = 0, loss_ = 0;
   Fault fault_ = kOk;
 };
 
