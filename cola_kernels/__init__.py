@@ -1,6 +1,6 @@
 """Fused kernels that train recurrent and spiking networks online."""
 
-from cola_kernels import distributed, ops, reference, slp
+from cola_kernels import cells, distributed, ops, reference, slp
 from cola_kernels.checkpoint import load, save
 from cola_kernels.criticality import init_critical_, lyapunov_exponent
 from cola_kernels.diagnostics import Diagnosis, diagnose
@@ -18,6 +18,7 @@ __all__ = [
     "Diagnosis",
     "Ensemble",
     "OnlineRNN",
+    "cells",
     "convert",
     "diagnose",
     "distributed",

@@ -68,6 +68,7 @@ class Cell:
     max_slope: ClassVar[float] = 1.0
     ramp: ClassVar[bool] = True  # with one target per sequence, later steps weigh more
     default_gain: ClassVar[float] = 0.8
+    adam_lr: ClassVar[float] = 0.004
 
     @property
     def has_recurrence(self) -> bool:
@@ -182,6 +183,7 @@ class LIF(Cell):
     has_potential = True
     ramp = False
     default_gain = 1.0
+    adam_lr = 0.01
 
     def __post_init__(self) -> None:
         one_of("reset", self.reset, RESETS)

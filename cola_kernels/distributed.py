@@ -28,7 +28,7 @@ class Averager:
         torch.autograd.graph.increment_version(tensors)
         for layer in module.modules():
             if isinstance(layer, OnlineModule):
-                layer.averaged = True
+                layer.has_averager = True
 
     def step(self) -> bool:
         """Averages at every `period`-th call, and says whether it did."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -44,3 +45,9 @@ def forced(instruction_set: str | None = None, threads: int = 0) -> Iterator[Non
         yield
     finally:
         extension.force(extension.widest_isa(), 0)
+
+
+def claim(tensors: list[torch.Tensor], writes: bool) -> Any:
+    """A context in which no other thread's call changes the models that these tensors stand for, nor with `writes`
+    reads them. Calls take their turns in the order in which they came."""
+    return extension.Claim([tensor.data_ptr() for tensor in tensors], writes)

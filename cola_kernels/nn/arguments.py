@@ -1,6 +1,5 @@
 """Checks the shapes, types and devices of a call's arguments, and turns them into a time-major Batch."""
 
-import math
 import warnings
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cola_kernels.job import Batch
+from cola_kernels.spec.checks import check_rate
+from cola_kernels.spec.design import Design
+from cola_kernels.spec.losses import NO_CLASS
+from cola_kernels.spec.online import Batch
 
 Data = Tensor | np.ndarray | list[Any]
 
@@ -24,12 +26,32 @@ class Form(NamedTuple):
     target: tuple[int, ...]  # the shape of one target; () for a class id
     state: tuple[int, ...]  # the shape of a state, without the rows' axis, which is its last but one
     batch_first: bool
+    trace_planes: int = 0  # which a state may have after its others
+
+    @staticmethod
+    def of(design: Design, batch_first: bool) -> "Form":
+        return Form(
+            features=() if design.tokens else (design.input_size,),
+            target=() if design.loss.ids else (design.output_size,),
+            state=(len(design.layers), design.planes, design.width),
+            batch_first=batch_first,
+            trace_planes=design.trace_planes,
+        )
+
+    def state_shape(self, state: Any, rows: int) -> tuple[int, ...]:
+        """The shape that `state` should have: with traces if it has more planes than one without."""
+        *outer, planes, width = self.state
+        if self.trace_planes and isinstance(state, Tensor) and state.dim() > 2 and state.shape[-3] > planes:
+            planes += self.trace_planes
+        return *outer, planes, rows, width
 
 
-def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
-    """Shares the caller's memory wherever a back end can read it as it is."""
+def as_tensor(name: str, value: Any, device: torch.device, ids: bool = False) -> Tensor:
+    """Shares the caller's memory wherever a back end can read it as it is. With `ids`, the values are classes or tokens."""
+    if isinstance(value, torch.masked.MaskedTensor):
+        value = np.ma.array(value.get_data().numpy(force=True), mask=~value.get_mask().numpy(force=True))
     if not isinstance(value, Tensor):
-        value = from_numpy(name, np.asarray(value)).to(device)
+        value = from_numpy(name, _unmasked(name, np.ma.asarray(value), ids)).to(device)
     elif value.device != device:
         raise ValueError(f"{name} is on {value.device}, expected {device} like the layer; use {name}.to('{device}')")
     if value.dtype not in _READABLE:
@@ -39,6 +61,17 @@ def as_tensor(name: str, value: Any, device: torch.device) -> Tensor:
     if value.layout is not torch.strided:
         return value.to_dense()
     return value.resolve_neg()
+
+
+def _unmasked(name: str, array: np.ma.MaskedArray, ids: bool) -> np.ndarray:
+    """A masked value is a missing one: no target, and an error in a live input."""
+    if not np.ma.is_masked(array) or array.dtype.kind not in "biuf":
+        return np.asarray(array)
+    if name in ("lengths", "resets"):
+        raise ValueError(f"{name} has masked values, expected one for every row")
+    if ids and array.dtype.kind != "f":
+        return array.astype(np.int64).filled(NO_CLASS)
+    return array.astype(np.promote_types(array.dtype, np.float32)).filled(np.nan)
 
 
 def from_numpy(name: str, array: np.ndarray) -> Tensor:
@@ -87,12 +120,6 @@ def check_state(state: Any, shape: tuple[int, ...], like: Tensor) -> Tensor:
     return state if state.dtype == like.dtype else state.to(like.dtype)
 
 
-def check_rate(name: str, value: Any) -> float:
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} is {value}, expected a finite value of at least 0")
-    return float(value)
-
-
 def read_lr(lr: Any) -> tuple[float | None, Any]:
     """Splits a call's `lr` into the number that replaces the layer's and a schedule that multiplies it."""
     if isinstance(lr, float | int | Real) or getattr(lr, "ndim", None) == 0:
@@ -106,9 +133,9 @@ def make_batch(
     form: Form,
     like: Tensor,
     inputs: Data,
-    state: Tensor | None,
-    lengths: Data | None,
-    resets: Data | None,
+    state: Tensor | None = None,
+    lengths: Data | None = None,
+    resets: Data | None = None,
     targets: Data | None = None,
     step_weights: Data | None = None,
     schedule: Data | None = None,
@@ -117,7 +144,7 @@ def make_batch(
 ) -> Batch:
     """`like` has the layer's type and device. `members` is (M,) for an ensemble."""
     device, lead = like.device, () if shared else members
-    inputs = as_tensor("inputs", inputs, device)
+    inputs = as_tensor("inputs", inputs, device, ids=not form.features)
     grid, axis = _check_inputs(form, inputs, lead), len(lead)
     T, B = (grid[-1], grid[-2]) if form.batch_first else grid[-2:]
     per_sequence = False
@@ -126,7 +153,7 @@ def make_batch(
         return tensor.transpose(axis, axis + 1) if form.batch_first else tensor
 
     if state is not None:
-        state = check_state(state, (*members, *form.state[:-1], B, form.state[-1]), like)
+        state = check_state(state, (*members, *form.state_shape(state, B)), like)
     if lengths is not None:
         lengths = as_tensor("lengths", lengths.to(device) if isinstance(lengths, Tensor) else lengths, device)
         _require_integers("lengths", lengths, "each row's number of steps")
@@ -138,7 +165,7 @@ def make_batch(
             raise _wrong_shape("resets", resets, grid)
         resets = time_major(resets if resets.dtype == torch.bool else resets != 0)
     if targets is not None:
-        targets = as_tensor("targets", targets, device)
+        targets = as_tensor("targets", targets, device, ids=not form.target)
         if not form.target:
             _require_integers("targets", targets, 'class ids; to fit real values, use loss="mse"')
         per_sequence = targets.shape != grid + form.target
@@ -162,4 +189,4 @@ def make_batch(
             schedule = schedule.expand(T)
         if schedule.shape not in ((T,), (*lead, T)):
             raise _wrong_shape("lr", schedule, (*lead, T), advice=", or a single number")
-    return Batch(time_major(inputs), state, lengths, resets, targets, step_weights, schedule, per_sequence)
+    return Batch(inputs=time_major(inputs), state=state, lengths=lengths, resets=resets, targets=targets, step_weights=step_weights, schedule=schedule, per_sequence=per_sequence)

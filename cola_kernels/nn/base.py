@@ -1,14 +1,17 @@
-"""What the layers that learn online have in common: their settings, their precision and their result."""
+"""What the layers that learn online have in common: their settings, their precision, their pickles and their result."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from cola_kernels.reference import Settings
+from cola_kernels import migrations
+from cola_kernels.spec.settings import Settings
+from cola_kernels.torch_private import in_data_parallel
+
+_Kind = TypeVar("_Kind", bound=type)
 
 
 class Result(NamedTuple):
@@ -31,18 +34,10 @@ class CapturedResult(Result):
         self.raise_faults()
 
 
-def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
-    return value
-
-
-def check_size(name: str, value: Any, most: int = 2**30, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} is {value!r}, expected an integer")
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}, expected {least} to {most}")
-    return int(value)
+def public(kind: _Kind) -> _Kind:
+    """Class decorator. A pickle then names the class as `cola_kernels.Name`, wherever its file moves."""
+    kind.__module__ = "cola_kernels"
+    return kind
 
 
 def check_setting(name: str, value: float, max_slope: float = 1.0) -> float:
@@ -101,8 +96,11 @@ class Setting:
 class OnlineModule(torch.nn.Module):
     """A layer that updates its own weights. Its settings are attributes and may be changed between calls."""
 
+    # The attributes that `configure` sets to objects of ours. A pickle holds `config()` in their place.
+    derived: ClassVar[tuple[str, ...]] = ("settings",)
     max_slope = 1.0
-    averaged = False  # by a distributed.Averager
+    has_averager = False
+    settings: Settings
 
     lr = Setting()
     weight_decay = Setting()
@@ -113,19 +111,41 @@ class OnlineModule(torch.nn.Module):
     alpha_max = Setting()
     mu_max = Setting()
 
-    def __init__(self, defaults: Settings, **given: float | None) -> None:
-        super().__init__()
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments for a layer like this one, as JSON values."""
+        raise NotImplementedError
+
+    def configure(self, config: dict[str, Any]) -> None:
+        """Sets the `derived` attributes from what `config` returned. It makes no tensors."""
+        raise NotImplementedError
+
+    def use_settings(self, defaults: Settings, given: dict[str, Any]) -> None:
+        """A setting that is missing from `given`, or None, takes its default."""
         self.settings = defaults
-        for name, value in given.items():
-            if value is not None:
-                setattr(self, name, value)
+        for name in Settings._fields:
+            if given.get(name) is not None:
+                setattr(self, name, given[name])
 
     def check_averaged(self) -> None:
-        if not self.averaged and DistributedDataParallel._active_ddp_module is not None:
+        if not self.has_averager and in_data_parallel():
             raise RuntimeError(
                 "DistributedDataParallel does not see this layer's updates in place, so the ranks would drift apart; "
                 "make a ck.distributed.Averager of the layer, and call its step() after each batch"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        plain = {name: value for name, value in super().__getstate__().items() if name not in self.derived}
+        return plain | {"config": self.config()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state) if "config" in state else migrations.upgrade_pickle(self, state)
+        config = state.pop("config")
+        super().__setstate__(state)
+        self.configure(config)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        migrations.upgrade_state_dict(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keep_precision(fn), recurse)

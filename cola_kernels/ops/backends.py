@@ -5,7 +5,6 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from cola_kernels.cpu import rnn as cpu_rnn
 from cola_kernels.ops import scan_oracle
@@ -68,11 +67,3 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
     if backend == "cpp":
         return on_cpp(cpu_rnn, device)
     return Products(import_module("cola_kernels.gpu.scan.scans") if backend == "triton" else scan_oracle)
-
-
-def is_eager(tensor: Tensor) -> bool:
-    """Whether a call may skip the dispatcher, which costs several times as much as a small step."""
-    if type(tensor) is not Tensor or tensor.is_meta or torch.compiler.is_compiling():
-        return False
-    C = torch._C  # a dispatch mode, torch.jit.trace and torch.func would each miss a call that went round them
-    return not (C._len_torch_dispatch_stack() or C._is_tracing() or C._are_functorch_transforms_active())

@@ -1,7 +1,10 @@
 """Checks of single arguments. Each returns the value as a plain Python one."""
 
 import math
+import os
 from typing import Any
+
+MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -39,3 +42,12 @@ def check_range(name: str, value: Any, low: float = -math.inf, high: float = mat
     if len(ends) != 2 or ends[0] > ends[1]:
         raise ValueError(f"{name} is {value!r}, expected a number or a pair (least, most)")
     return ends[0], ends[1]
+
+
+def check_memory(what: str, size: int, advice: str) -> None:
+    """Refuses `size` bytes that would take more than half of the machine's memory, since a call also makes a copy."""
+    if size > MEMORY // 2:
+        raise ValueError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and the limit is {MEMORY / 2**31:,.1f} GiB, "
+            f"half of this machine's memory; {advice}"
+        )

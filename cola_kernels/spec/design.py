@@ -87,6 +87,7 @@ class Design:
     trace_planes: int = field(init=False, compare=False)
     has_potentials: bool = field(init=False, compare=False)
     tensors: tuple[TensorSpec, ...] = field(init=False, compare=False, repr=False)
+    learnt: tuple[str, ...] = field(init=False, compare=False, repr=False)  # the names of those that learning changes
     key: str = field(init=False, compare=False, repr=False)  # the whole design as text, for `parse`
 
     def __post_init__(self) -> None:
@@ -100,6 +101,7 @@ class Design:
         values["trace_planes"] = max(layer.trace_planes for layer in self.layers) if self.rule == "eprop" else 0
         values["has_potentials"] = any(cell.has_potential for cell in cells)
         values["tensors"] = tuple(self._tensors())
+        values["learnt"] = tuple(spec.name for spec in self.tensors if spec.learnt)
         layers = [layer._asdict() | {"cell": layer.cell.config()} for layer in self.layers]
         rest = {name: values[name] for name in ("output_size", "update", "rule", "window", "sequence_loss")}
         values["key"] = json.dumps({"layers": layers, "loss": self.loss.name} | rest)

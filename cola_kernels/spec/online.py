@@ -20,10 +20,14 @@ Faults = list[int] | Tensor
 
 
 class Model(NamedTuple):
-    tensors: dict[str, Tensor]  # by the names in Design.tensors
+    tensors: dict[str, Tensor]  # by the names in Design.tensors; it may hold others, and None, which are ignored
     settings: Settings
     # Each layer's rate over lr. With 0 a layer passes gradients down, but nothing of it changes, not even statistics.
     layer_lr_ratios: tuple[float, ...]
+
+    def learnt(self, design: Design) -> list[Tensor]:
+        """The tensors that a call with targets changes."""
+        return [self.tensors[name] for name in design.learnt]
 
 
 class Batch(NamedTuple):

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <optional>
 
+#include "bindings/claim.h"
 #include "bindings/design.h"
 
 namespace cola {
@@ -117,6 +118,10 @@ Results read_results(py::handle given, const Design& d, Type type, Index M, cons
 
 void launch(const Job& job, int threads, Fault* faults) {
   if (job.batch.targets && job.design.rule != CreditRule::cola) throw py::value_error("windows are not built yet");
+  std::vector<std::uintptr_t> models;
+  for (const Model& model : job.models) models.push_back(std::uintptr_t(model.tensors[job.design.norms]));
+  Claim claim(std::move(models), bool(job.batch.targets));
+  claim.enter();
   run_watched(threads,
               [&](auto isa, const Runtime& allowed, Watch& watch) { run_online<isa()>(job, allowed, watch, faults); });
 }
@@ -204,6 +209,7 @@ py::object run_short(const KnownDesign& known, const py::list& models, py::handl
 }  // namespace
 
 void bind_online(py::module_& module) {
+  bind_claim(module);
   py::class_<KnownDesign>(module, "Design").def(py::init<py::handle>());
   module.def("run_online", run);
   module.def("run_online_short", run_short);

@@ -35,6 +35,7 @@ struct Gradient {
 // The defaults of a cell, which also has kName, forward and backward.
 struct BasicCell {
   static constexpr int kGates = 1, kOutputs = 1, kState = 0, kSaved = 0, kConstants = 0, kDerived = 0;
+  static constexpr int kTracedGates = kMostGates;  // only the first so many gates reach a traced plane
   static constexpr bool kSeparateSums = false;
   // The gradient by the sums is that by the outputs times a factor that depends on the constants alone.
   static constexpr bool kSteadyGain = false;

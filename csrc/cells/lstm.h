@@ -7,7 +7,7 @@ namespace cola::COLA_ISA {
 
 struct Lstm : BasicCell {
   static constexpr const char* kName = "lstm";
-  static constexpr int kGates = 4, kState = 1, kSaved = 5;
+  static constexpr int kGates = 4, kState = 1, kSaved = 5, kTracedGates = 3;
 
   enum Saved { kI, kF, kG, kO, kTanhC };
 

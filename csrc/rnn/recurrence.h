@@ -132,7 +132,7 @@ class alignas(64) ForwardScan {
       if (d_.layer.relu) {
         write_out(h[b], width, [&](Index i) COLA_LAMBDA { return vmax(Vec<Real>{}, load(sum + i)); });
       } else {
-        write_out(h[b], width, [&](Index i) COLA_LAMBDA { return tanh_cell(load(sum + i)).h; });
+        write_out(h[b], width, [&](Index i) COLA_LAMBDA { return vtanh(load(sum + i)); });
       }
     }
     for (Index b = live_rows(d_.steps, k + 1, rows).end; b < rows.end; ++b) std::copy_n(h[b], width, h_n_[b] + first);

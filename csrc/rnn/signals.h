@@ -1,7 +1,7 @@
 // What the workers of one direction's backward pass read, and the delta that they share.
 #pragma once
 
-#include "online/cells.h"
+#include "common/math.h"
 #include "rnn/direction.h"
 
 namespace cola::COLA_ISA {

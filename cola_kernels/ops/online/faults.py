@@ -3,16 +3,18 @@
 import torch
 from torch import Tensor
 
-from cola_kernels.job import BAD_INPUT, DIVERGED, LIMIT, Batch, Design, Faults
-from cola_kernels.reference.losses import NO_CLASS
+from cola_kernels.spec.design import Design
+from cola_kernels.spec.losses import LIMIT, NO_CLASS
+from cola_kernels.spec.online import BAD_INPUT, DIVERGED, Batch, Faults, Model
 
 
-def raise_faults(faults: Faults, design: Design, batch: Batch, batch_first: bool) -> None:
+def raise_faults(faults: Faults, design: Design, models: list[Model], batch: Batch, batch_first: bool) -> None:
     codes = faults if isinstance(faults, list) else faults.tolist()
     if not any(codes):
         return
     if BAD_INPUT in codes:
         check_values(batch, design, batch_first)
+        check_constants(design, models)
         raise ValueError("the call held a value out of range, which has since been overwritten; nothing was changed")
     if DIVERGED in codes:
         raise diverged([index for index, code in enumerate(codes) if code == DIVERGED] if len(codes) > 1 else [])
@@ -28,6 +30,25 @@ def diverged(members: list[int]) -> FloatingPointError:
         f"learning diverged{where}: lower lr, or scale the inputs and targets to about 1. "
         "The weights are as they were before the call"
     )
+
+
+def check_constants(design: Design, models: list[Model]) -> None:
+    """Raises a ValueError that names the first of the cells' constants that is out of its range."""
+    for member, model in enumerate(models):
+        for index, layer in enumerate(design.layers):
+            for row, constant in enumerate(layer.cell.constants):
+                values = model.tensors["neurons"][index, row, : layer.units]
+                outside = ~((values >= constant.low) & (values <= constant.high))
+                if outside.any():
+                    unit = int(outside.nonzero()[0])
+                    owner = f" of member {member}" if len(models) > 1 else ""
+                    expected = f"{constant.low:g} to {constant.high:g}"
+                    if constant.low == constant.high:
+                        expected = f"{constant.low:g}, since this cell does not use it"
+                    raise ValueError(
+                        f"neurons[{index}, {row}, {unit}]{owner}, the constant {constant.name}, is "
+                        f"{float(values[unit]):g}, expected {expected}; nothing was changed"
+                    )
 
 
 def check_values(batch: Batch, design: Design, batch_first: bool, images: Tensor | None = None) -> None:
@@ -66,16 +87,18 @@ def check_values(batch: Batch, design: Design, batch_first: bool, images: Tensor
     else:
         refuse("inputs", batch.inputs, within(batch.inputs, -LIMIT, LIMIT), in_range, -3)
     if batch.targets is not None:
-        if design.loss == "mse":
-            good = within(batch.targets, -LIMIT, LIMIT) | batch.targets.isnan()
-            expected, axis = f"{in_range}, or NaN for no target", -3
+        loss = design.loss
+        if not loss.ids:
+            good = within(batch.targets, loss.low, loss.high) | batch.targets.isnan()
+            values = in_range if loss.high == LIMIT else f"a value from {loss.low:g} to {loss.high:g}"
+            expected, axis = f"{values}, or NaN for no target", -3
         else:
             last = design.output_size - 1
             good = within(batch.targets, 0, last) | within(batch.targets, NO_CLASS, NO_CLASS)
             expected, axis = f"a class id from 0 to {last}, or {NO_CLASS} for no target", -2
         if batch.per_sequence and batch.lengths is not None:
             empty = batch.lengths == 0
-            good = good | (empty[..., None] if design.loss == "mse" else empty)
+            good = good | (empty if loss.ids else empty[..., None])
         refuse("targets", batch.targets, good, expected, None if batch.per_sequence else axis)
     if batch.step_weights is not None:
         refuse("step_weights", batch.step_weights, within(batch.step_weights, 0, LIMIT), f"0 to {LIMIT:g}", -2)

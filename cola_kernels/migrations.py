@@ -1,0 +1,93 @@
+"""Brings what users saved with an earlier release up to date: state_dicts, pickles and sequence states.
+
+A checkpoint is a config and a state_dict, so it needs nothing of its own. Each function here leaves what is already
+current as it is. tests/checkpoints holds files of every released format.
+"""
+
+import sys
+from collections import namedtuple
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Format 1: OnlineRNN, EGRU and Ensemble
+
+
+def _former_module(name: str, **classes: type) -> None:
+    """Lets pickle find classes that no longer exist."""
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(classes)
+
+
+_Design1 = namedtuple("_Design1", "cell input_size hidden_size output_size num_layers tokens loss update")
+_former_module("cola_kernels.job", Design=_Design1)
+
+
+def _is_a(module: torch.nn.Module, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__ == "cola_kernels" for kind in type(module).__mro__)
+
+
+def _egru_tensors(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 1's EGRU as a format 1 OnlineRNN would hold it."""
+    K, H = len(old["readout"]), len(old["threshold"])
+    mass, error, post = old["readout_norms"].unbind()
+    return {
+        "weight_l0": old["weight"],
+        "readout": old["readout"],
+        "stats": torch.cat([old["stats"], old["norms"][2:].view(3, H)])[None],
+        "norms": torch.stack([mass, error / K, post, old["norms"][1]]),
+        "neurons": old["threshold"][None, None],
+    }
+
+
+def _online_tensors(old: dict[str, Any], design: Any) -> dict[str, Any]:
+    """The average starts at the weights, so the net gives its old outputs."""
+    tensors = _egru_tensors(old) if "readout_norms" in old else dict(old)
+    norms = tensors["norms"]
+    tensors["norms"] = torch.cat([norms[:3], norms.new_zeros(2), norms[3:]])
+    added = [spec for spec in design.tensors if spec.name.endswith("_lead") or spec.name.startswith("centre_")]
+    return tensors | {spec.name: norms.new_zeros(spec.shape) for spec in added}
+
+
+def upgrade_state_dict(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    """Changes, in place, the entries of one module that is about to load them."""
+    if _is_a(module, "OnlineRNN"):
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if "readout_norms" in own or ("norms" in own and len(own["norms"]) == 3 + module.num_layers):
+            for name in own:
+                del state_dict[prefix + name]
+            state_dict.update({prefix + name: value for name, value in _online_tensors(own, module.design).items()})
+
+
+def _online_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    state = dict(state)
+    old, form = state.pop("design"), state.pop("form", None)
+    config = old._asdict() | state.pop("settings")._asdict()
+    config |= {"cell": old.cell.lower(), "rule": "cola", "window": 1, "sequence_loss": "all", "layer_lr_ratios": None}
+    config |= {"gain": state.pop("gain"), "batch_first": state.pop("batch_first") if form is None else form[3]}
+    for name in ("_weight_names", "sizes", "input_size", "hidden_size", "averaged"):
+        state.pop(name, None)
+
+    module.configure(config)
+    tensors = _online_tensors(state["_parameters"] | state["_buffers"], module.design)
+    weights = [spec.name for spec in module.design.tensors if spec.is_weight]
+    state["_parameters"] = {name: tensors.pop(name) for name in weights} | {
+        name: tensors.pop(name) for name in state["_parameters"] if name in tensors
+    }
+    return state | {"_buffers": tensors, "config": config}
+
+
+def upgrade_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """From the `__dict__` of a format 1 module to what its `__getstate__` gives today."""
+    if _is_a(module, "OnlineRNN"):
+        return _online_pickle(module, state)
+    raise TypeError(f"cannot read this pickle of a {type(module).__name__}")
+
+
+def upgrade_state(module: Any, state: Any) -> Any:
+    """Format 1's EGRU had one layer, and its states lacked the layers' axis."""
+    if isinstance(state, Tensor) and state.dim() == 3 and _is_a(module, "EGRU"):
+        return state[None]
+    return state

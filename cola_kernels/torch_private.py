@@ -1,0 +1,31 @@
+"""Every use of a private name of torch, so that a new release of it can break only this file."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether a call may skip the dispatcher, which costs several times as much as a small step."""
+    if type(tensor) is not Tensor or tensor.is_meta or torch.compiler.is_compiling():
+        return False
+    C = torch._C  # a dispatch mode, torch.jit.trace and torch.func would each miss a call that went round them
+    return not (C._len_torch_dispatch_stack() or C._is_tracing() or C._are_functorch_transforms_active())
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under torch.func.jvp."""
+    return forward_ad._current_level >= 0
+
+
+def in_data_parallel() -> bool:
+    """Whether a DistributedDataParallel module's forward pass is running."""
+    return DistributedDataParallel._active_ddp_module is not None
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's Parameters and buffers, without its children's. Many times quicker than `named_parameters`."""
+    return {**module._parameters, **module._buffers}
