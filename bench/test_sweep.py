@@ -11,7 +11,7 @@ import cola_kernels as ck
 from bench.harness import CORES, THREAD_COUNTS, Table, on_threads
 from cola_kernels import cpu
 from cola_kernels.nn.arguments import make_batch
-from cola_kernels.ops.online import Request, allocate
+from cola_kernels.ops.online.call import Request, allocate
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from torch import Tensor
 from cola_kernels.criticality.exponent import measure
 from cola_kernels.criticality.probes import OnlineProbe, checked, slopes_of, spread_rows
 from cola_kernels.criticality.tangent import advance, tangent_parts
-from cola_kernels.job import Batch
 from cola_kernels.nn.arguments import Data, make_batch
 from cola_kernels.nn.online_rnn import OnlineRNN
 from cola_kernels.nn.pooling import sequence_weights
-from cola_kernels.reference.losses import NO_CLASS
 from cola_kernels.reference.rule import teaching_signal
+from cola_kernels.spec.losses import NO_CLASS
+from cola_kernels.spec.online import Batch
 
 # The true signal needs the whole history, so it is taken on a sample.
 MOST_ROWS, MOST_STEPS, MOST_CELLS = 128, 4096, 16384

@@ -7,7 +7,8 @@ weights in place and leave no gradient to be reduced.
 import torch
 import torch.distributed as dist
 
-from cola_kernels.nn.base import OnlineModule, check_size
+from cola_kernels.nn.base import OnlineModule
+from cola_kernels.spec.checks import check_size
 
 
 class Averager:

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from cola_kernels.job import STATE, STATS
 from cola_kernels.reference import Settings
+from cola_kernels.spec.design import GAIN as GAIN
+from cola_kernels.spec.design import STATE
 
-# The rows of the statistics, as in reference.LoopGain.
-GAIN = STATS[:-1]
 # The rows of what `teaching_signal` carries to the next step, as in reference.State. All are 0 in an unscored row.
 PREV = STATE[2:6]
 

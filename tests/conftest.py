@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from cola_kernels.ops import online, rnn, signal
+from cola_kernels.cpu import online as cpu_online
+from cola_kernels.ops import rnn, signal
+from cola_kernels.ops.online import call as online
 from tests.support import TRITON, Backend
 
 hypothesis.settings.register_profile(
@@ -78,5 +80,6 @@ def _poison_fresh_results(monkeypatch):
                 tensor.fill_(torch.nan)
         return results
 
+    monkeypatch.setattr(cpu_online, "POISON", True)
     for module, name in (online, "allocate"), (rnn, "_allocate"), (rnn, "_allocate_grads"), (signal, "_allocate"):
         monkeypatch.setattr(module, name, partial(poisoned, getattr(module, name)))

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import cola_kernels as ck
+from cola_kernels.spec.design import NORMS
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -86,15 +87,17 @@ def make_data(
     D, K = net.input_size, net.output_size
     if net.tokens:
         inputs = rng.integers(D, size=(T, B))
-    elif net.cell == "tanh":
+    elif not net.design.layers[0].cell.sparse:
         inputs = rng.standard_normal((T, B, D), np.float32)
     else:
         inputs = (rng.random((T, B, D)) < 0.15).astype(np.float32)
     grid = (B,) if per_sequence else (T, B)
-    targets = rng.standard_normal((*grid, K), np.float32) if net.loss == "mse" else rng.integers(K, size=grid)
+    ids = net.loss == "cross_entropy"
+    draw_values = rng.random if net.loss == "bce" else rng.standard_normal
+    targets = rng.integers(K, size=grid) if ids else draw_values((*grid, K), np.float32)
     if gaps:
-        targets[rng.random(grid) < 0.3] = np.nan if net.loss == "mse" else -100
-        if net.loss == "mse":
+        targets[rng.random(grid) < 0.3] = -100 if ids else np.nan
+        if not ids:
             targets[rng.random(targets.shape) < 0.2] = np.nan
     data = {"inputs": inputs, "targets": targets}
     if lengths:
@@ -113,12 +116,22 @@ def assert_same_learning(net, oracle, before, tolerance):
     actual, expected = snapshot(net), snapshot(oracle)
     resolution = torch.finfo(net.stats.dtype).eps
     for name, _ in net.named_parameters():
-        moved, should_move = actual[name].double() - before[name], expected[name].double() - before[name]
-        allowed = tolerance * should_move.norm() + 8 * resolution * before[name].norm()
-        assert (moved - should_move).norm() <= allowed, f"{name}: off by {relative_error(moved, should_move):.3g}"
+        for what, lead in ("average", 0), ("weights that learn", 1):
+            start, ours, theirs = (
+                tensors[name].double() + lead * tensors.get(f"{name}_lead", 0) for tensors in (before, actual, expected)
+            )
+            allowed = tolerance * (theirs - start).norm() + 8 * resolution * start.norm()
+            assert (ours - theirs).norm() <= allowed, (
+                f"{name}, {what}: {relative_error(ours - start, theirs - start):.3g}"
+            )
     for row in range(actual["stats"].shape[1]):
-        assert_close(actual["stats"][:, row], expected["stats"][:, row], tolerance, f"statistic {ck.job.STATS[row]}")
-    assert_close(actual["norms"], expected["norms"], tolerance, "norms")
+        assert_close(actual["stats"][:, row], expected["stats"][:, row], tolerance, f"statistic {row}")
+    for name, values in actual.items():
+        if name.startswith(("centre", "neurons")) or name.endswith("_moments"):
+            assert_close(values, expected[name], tolerance, name)
+    counts = torch.tensor([name in ("age", "waited") for name in NORMS] + [False] * net.num_layers)
+    assert actual["norms"][counts].tolist() == expected["norms"][counts].tolist()
+    assert_close(actual["norms"][~counts], expected["norms"][~counts], tolerance, "norms")
 
 
 def assert_matches_reference(net, data, state=None):

@@ -64,7 +64,7 @@ def init_critical_(
         for weight in live.recurrent:
             weight.mul_(gain / start)
     if isinstance(net, OnlineRNN):
-        net.gain = gain
+        net._gain = gain
     return gain
 
 

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from cola_kernels.job import LIMIT, Batch, Design
+from cola_kernels.cells import Tanh
 from cola_kernels.nn.arguments import Data, Form, as_tensor, make_batch
 from cola_kernels.nn.base import master_dtype
-from cola_kernels.nn.online_rnn import OnlineRNN, Recording
-from cola_kernels.ops.faults import check_values
+from cola_kernels.nn.online_rnn import OnlineRNN
+from cola_kernels.nn.recording import Recording
+from cola_kernels.ops.online.faults import check_values
+from cola_kernels.spec.design import Design, Layer
+from cola_kernels.spec.losses import LIMIT, LOSSES
+from cola_kernels.spec.online import Batch
 
 CHUNK_STEPS = 128
 
@@ -30,7 +34,11 @@ def checked(batch: Batch, design: Design, batch_first: bool) -> Batch:
     # The search for a bad value's position takes memory, so clean inputs are left out of it.
     low, high = (0, design.input_size - 1) if design.tokens else (-LIMIT, LIMIT)
     if not inputs.numel() or low <= inputs.amin().item() <= inputs.amax().item() <= high:
-        check_values(batch._replace(inputs=inputs.new_empty(T, B, 0)), design._replace(tokens=False), batch_first)
+        check_values(
+            batch._replace(inputs=inputs.new_zeros(()).expand(inputs.shape[:2] if design.tokens else (T, B, 0))),
+            design,
+            batch_first,
+        )
     else:
         check_values(batch, design, batch_first)
     lengths = inputs.new_full((B,), T, dtype=torch.long) if batch.lengths is None else batch.lengths.long()
@@ -89,7 +97,7 @@ class TorchProbe(Probe):
         suffixes = ("", "_reverse")[: self.directions]
         self.names = [f"l{layer}{suffix}" for layer in range(net.num_layers) for suffix in suffixes]
         self.recurrent = [getattr(net, f"weight_hh_{name}") for name in self.names]
-        self.design = Design("tanh", net.input_size, net.hidden_size, 1, net.num_layers, False, "mse", "sgd")
+        self.design = Design((Layer(Tanh(), net.input_size, net.hidden_size),), 1, LOSSES["mse"])
         self.form = Form((net.input_size,), (), (), net.batch_first)
 
     def read(self, inputs: Any, lengths: Data | None) -> tuple[Tensor, Tensor]:
@@ -100,7 +108,7 @@ class TorchProbe(Probe):
 
     def slopes(self, inputs: Tensor, lengths: Tensor) -> Iterator[Tensor]:
         dtype, relu = master_dtype(self.recurrent[0].dtype), self.net.nonlinearity == "relu"
-        states = list(inputs.new_zeros(len(self.names), len(lengths), self.design.hidden_size, dtype=dtype))
+        states = list(inputs.new_zeros(len(self.names), len(lengths), self.design.width, dtype=dtype))
         size = len(inputs) if self.net.bidirectional else CHUNK_STEPS  # the reverse direction starts at the end
         for start in range(0, len(inputs), size):
             chunk = inputs[start : start + size].to(dtype)

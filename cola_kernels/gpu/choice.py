@@ -3,7 +3,8 @@
 from triton.runtime.errors import OutOfResources
 
 from cola_kernels.gpu.online import call, table
-from cola_kernels.job import Batch, Design, Faults, Model, Results
+from cola_kernels.spec.design import Design
+from cola_kernels.spec.online import Batch, Faults, Model, Results
 
 
 def run(design: Design, models: list[Model], batch: Batch, results: Results, barrier: bool) -> Faults:

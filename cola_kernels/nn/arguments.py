@@ -47,11 +47,11 @@ class Form(NamedTuple):
 
 
 def as_tensor(name: str, value: Any, device: torch.device, ids: bool = False) -> Tensor:
-    """Shares the caller's memory wherever a back end can read it as it is. With `ids`, the values are classes or tokens."""
+    """Shares the caller's memory wherever a back end can read it as it is. `ids` are classes or tokens."""
     if isinstance(value, torch.masked.MaskedTensor):
         value = np.ma.array(value.get_data().numpy(force=True), mask=~value.get_mask().numpy(force=True))
     if not isinstance(value, Tensor):
-        value = from_numpy(name, _unmasked(name, np.ma.asarray(value), ids)).to(device)
+        value = from_numpy(name, _unmasked(name, value, ids)).to(device)
     elif value.device != device:
         raise ValueError(f"{name} is on {value.device}, expected {device} like the layer; use {name}.to('{device}')")
     if value.dtype not in _READABLE:
@@ -63,8 +63,9 @@ def as_tensor(name: str, value: Any, device: torch.device, ids: bool = False) ->
     return value.resolve_neg()
 
 
-def _unmasked(name: str, array: np.ma.MaskedArray, ids: bool) -> np.ndarray:
+def _unmasked(name: str, value: Any, ids: bool) -> np.ndarray:
     """A masked value is a missing one: no target, and an error in a live input."""
+    array: Any = np.ma.asarray(value) if isinstance(value, list | tuple) else np.asanyarray(value)
     if not np.ma.is_masked(array) or array.dtype.kind not in "biuf":
         return np.asarray(array)
     if name in ("lengths", "resets"):
@@ -189,4 +190,13 @@ def make_batch(
             schedule = schedule.expand(T)
         if schedule.shape not in ((T,), (*lead, T)):
             raise _wrong_shape("lr", schedule, (*lead, T), advice=", or a single number")
-    return Batch(inputs=time_major(inputs), state=state, lengths=lengths, resets=resets, targets=targets, step_weights=step_weights, schedule=schedule, per_sequence=per_sequence)
+    return Batch(
+        inputs=time_major(inputs),
+        state=state,
+        lengths=lengths,
+        resets=resets,
+        targets=targets,
+        step_weights=step_weights,
+        schedule=schedule,
+        per_sequence=per_sequence,
+    )

@@ -100,7 +100,9 @@ def layer_lr_ratios(design: Design, given: Sequence[float] | None) -> tuple[floa
     for index, ratio in enumerate(ratios):
         if ratio and fixed[index]:
             name = type(design.layers[index].cell).__name__
-            raise ValueError(f'layer_lr_ratios[{index}] is {ratio}, expected 0: only "bptt" and "eprop" train an {name}')
+            raise ValueError(
+                f'layer_lr_ratios[{index}] is {ratio}, expected 0: only "bptt" and "eprop" train an {name}'
+            )
     return ratios
 
 

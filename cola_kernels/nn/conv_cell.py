@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d
 
-from cola_kernels.job import STATE
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.conv_encoder import evaluating, gradients, patch_power, trainer_for
 from cola_kernels.nn.step_size import Pace, Scored, UnitSteps
 from cola_kernels.nn.time_loop import Call
+from cola_kernels.spec.design import STATE
 
 ROWS = STATE[:6]
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.functional import conv2d, pad
 
-from cola_kernels.nn.base import check_size
 from cola_kernels.nn.step_size import Pace, Scored, UnitSteps
+from cola_kernels.spec.checks import check_size
 
 _PRODUCTS = (nn.Conv2d, nn.Linear)
 _SCALINGS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm2d)

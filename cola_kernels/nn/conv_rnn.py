@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from cola_kernels import checkpoint
-from cola_kernels.nn.arguments import Data, as_tensor, check_rate, check_state, make_batch
-from cola_kernels.nn.base import check_size, master_dtype
+from cola_kernels.nn.arguments import Data, as_tensor, check_state, make_batch
+from cola_kernels.nn.base import master_dtype
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.conv_cell import ROWS, ConvCell
 from cola_kernels.nn.conv_encoder import default_encoder, evaluating, layers_of, norm_sizes, widths_of
 from cola_kernels.nn.stepwise import StepwiseModule, frozen
 from cola_kernels.nn.time_loop import Call
 from cola_kernels.reference import Settings
+from cola_kernels.spec.checks import check_rate, check_size
 
 DEFAULTS = Settings(lr=0.25, readout_lr_ratio=2.0, weight_decay=2e-5)
 DEFAULT_WIDTHS = (8, 16)
@@ -56,7 +57,7 @@ class ConvRNN(StepwiseModule):
     ) -> None:
         sizes = {"in_channels": in_channels, "hidden_channels": hidden_channels, "output_size": output_size}
         super().__init__(DEFAULTS, sizes, loss, update, gain, batch_first, backend, **settings)
-        self.in_channels, self.hidden_channels = self.design.input_size, self.design.hidden_size
+        self.in_channels, self.hidden_channels = self.design.input_size, self.design.width
         self.steps, self.encoder_lr_ratio = check_size("steps", steps), check_rate("encoder_lr_ratio", encoder_lr_ratio)
         if encoder == OWN:
             raise ValueError("its encoder is a module of your own: build one and pass it, ck.load(path, encoder=...)")

@@ -45,5 +45,5 @@ class EGRU(OnlineRNN):
         self.threshold[:] = value
 
     def state_parts(self, state: Tensor) -> dict[str, Tensor]:
-        """Views of a state by name, each [B, H], or [L, B, H] in a stack: "h" is the output, and "c" what is held back."""
+        """Views of a state by name, each [B, H], or [L, B, H] in a stack: "h" is the output, and "c" the rest."""
         return {name: part.squeeze(0) for name, part in super().state_parts(state).items()}

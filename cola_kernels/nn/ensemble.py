@@ -75,7 +75,17 @@ class Ensemble(torch.nn.Module):
                 net.model(check_rate("lr_scale", scale) * (net.lr if rate is None else rate))
                 for net, scale in zip(self, scales.tolist(), strict=True)
             ]
-        batch = first.read_batch(inputs, state, lengths=lengths, resets=resets, targets=targets, step_weights=step_weights, schedule=schedule, members=(M,), shared=shared)
+        batch = first.read_batch(
+            inputs,
+            state,
+            lengths=lengths,
+            resets=resets,
+            targets=targets,
+            step_weights=step_weights,
+            schedule=schedule,
+            members=(M,),
+            shared=shared,
+        )
         request = Request(first.backend, first.batch_first, True, bool(return_outputs))
         result = calls.learn(first.design, models, batch, request)
         first.look_at(batch)

@@ -68,9 +68,9 @@ class FirstLook:
             typical, largest = float(sizes.quantile(0.75)), float(sizes.max())
             if typical > LARGEST or largest < SMALLEST:
                 _warn(
-                    f"the {name} have a typical size of {typical:.3g}, but the layer learns well only near a scale of 1 "
-                    "and does not rescale its data. Subtract their mean and divide by their standard deviation, or use "
-                    "the estimators of cola_learn, which do"
+                    f"the {name} have a typical size of {typical:.3g}, but the layer learns well only near "
+                    "a scale of 1 and does not rescale its data. Subtract their mean and divide by their standard "
+                    "deviation, or use the estimators of cola_learn, which do"
                 )
 
 

@@ -157,7 +157,9 @@ class OnlineRNN(OnlineModule):
         batch = self.read_batch(
             inputs, state, lengths=lengths, resets=resets, targets=targets, step_weights=step_weights, schedule=schedule
         )
-        result = calls.learn(self.design, [model], batch, Request(self.backend, batch_first, False, bool(return_outputs)))
+        result = calls.learn(
+            self.design, [model], batch, Request(self.backend, batch_first, False, bool(return_outputs))
+        )
         self.look_at(batch)
         return result
 
@@ -198,12 +200,18 @@ class OnlineRNN(OnlineModule):
         outputs = calls.as_given(outputs, self.batch_first)
         return pooling.pool(outputs, lengths, ramp=self.design.ramp, classes=averaged)
 
+    def sequence_weights(self, steps: int, lengths: Tensor) -> Tensor:
+        """[T, B], float64: the weights that `learn` gives the steps of sequences with one target each."""
+        if self.sequence_loss == "last":
+            return (torch.arange(1, steps + 1, device=lengths.device)[:, None] == lengths).double()
+        return pooling.sequence_weights(steps, lengths, ramp=self.design.ramp, classes=self.design.loss.scores)
+
     def initial_state(self, batch_size: int) -> Tensor:
         """The state that `state=None` stands for: zeros."""
         return self.norms.new_zeros(self.design.state_shape(batch_size, learning=False))
 
     def state_parts(self, state: Tensor) -> dict[str, Tensor]:
-        """Views of a state by name, each [L, B, H]: "h" is the output, "v" a potential and "c" a gated cell's memory."""
+        """Views of a state by name, each [L, B, H]: "h" is the output, "v" a potential and "c" a cell state."""
         state = migrations.upgrade_state(self, state)
         state = check_state(state, self.form.state_shape(state, state.shape[-2]), self.norms)
         private = {name: len(STATE) + i for layer in self.design.layers for i, name in enumerate(layer.cell.state)}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.nn.arguments import Data
-from cola_kernels.reference.losses import MOST_LABEL_WEIGHT
+from cola_kernels.spec.losses import MOST_LABEL_WEIGHT
 
 
 def _steps_and_lengths(outputs: Tensor, lengths: Data | None) -> tuple[Tensor, Tensor]:

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from cola_kernels import checkpoint
-from cola_kernels.nn.base import Setting, check_size, keep_precision, master_dtype, one_of
-from cola_kernels.nn.online_rnn import MAX_LAYERS
+from cola_kernels.nn.base import Setting, keep_precision, master_dtype
+from cola_kernels.nn.blueprint import MAX_LAYERS
 from cola_kernels.ops import rnn
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, Layer
+from cola_kernels.spec.checks import check_size, one_of
 
 RULES = ("cola", "bptt")
 _STOCK = ("input_size", "hidden_size", "num_layers", "nonlinearity", "bias", "batch_first", "dropout", "bidirectional")

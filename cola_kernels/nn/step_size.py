@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.faults import diverged
+from cola_kernels.ops.online.faults import diverged
 from cola_kernels.reference.rule import EPS
 from cola_kernels.reference.step_size import DECAY, QUIET_POWER
 

@@ -6,16 +6,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cola_kernels.job import Design
+from cola_kernels.cells import Tanh
 from cola_kernels.nn import calls, pooling
-from cola_kernels.nn.arguments import Data, Form, check_rate, read_lr
-from cola_kernels.nn.base import OnlineModule, Result, check_size, defaults_for, not_a_parameter, one_of
+from cola_kernels.nn.arguments import Data, Form, read_lr
+from cola_kernels.nn.base import OnlineModule, Result, defaults_for, not_a_parameter
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.time_loop import Call, Loop, within
 from cola_kernels.ops.backends import BACKENDS
-from cola_kernels.ops.faults import diverged
+from cola_kernels.ops.online.faults import diverged
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN
+from cola_kernels.spec.checks import check_rate, check_size, one_of
+from cola_kernels.spec.design import Design, Layer
+from cola_kernels.spec.losses import LOSSES
 
 
 def frozen(values: Tensor) -> torch.nn.Parameter:
@@ -46,13 +49,12 @@ class StepwiseModule(OnlineModule):
         """`sizes` holds the input, hidden and output size, under the names that the subclass gives them."""
         if unknown := settings.keys() - set(Settings._fields):
             raise TypeError(f"{type(self).__name__} got an unexpected argument {unknown.pop()!r}")
-        super().__init__(defaults_for(update, defaults), **settings)
+        super().__init__()
+        self.use_settings(defaults_for(update, defaults), settings)
         self.sizes = {name: check_size(name, size) for name, size in sizes.items()}
         D, H, K = self.sizes.values()
         one_of("loss", loss, ("cross_entropy", "mse"))
-        self.design = Design(
-            type(self).__name__, D, H, K, 1, False, loss, one_of("update", update, ("normalized", "sgd"))
-        )
+        self.design = Design((Layer(Tanh(), D, H),), K, LOSSES[loss], one_of("update", update, ("normalized", "sgd")))
         self.gain = 1.0 if gain is None else check_rate("gain", gain)
         self.batch_first, self.backend = bool(batch_first), one_of("backend", backend, BACKENDS)
         self.readout = frozen(torch.nn.functional.pad(torch.randn(K, H, dtype=torch.float32) * H**-0.5, (0, 1)))
@@ -143,7 +145,7 @@ class StepwiseModule(OnlineModule):
 
     @property
     def loss(self) -> str:
-        return self.design.loss
+        return self.design.loss.name
 
     @property
     def update(self) -> str:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink
 
-from cola_kernels.job import LIMIT, Batch, Design
 from cola_kernels.nn.calls import as_given
 from cola_kernels.nn.cell_state import Cell
 from cola_kernels.nn.step_size import Averages, Pace, Scored, checked, readout_step
-from cola_kernels.ops.faults import check_values
+from cola_kernels.ops.online.faults import check_values
 from cola_kernels.reference import Settings
-from cola_kernels.reference.losses import NO_CLASS
+from cola_kernels.spec.design import Design
+from cola_kernels.spec.losses import LIMIT, NO_CLASS
+from cola_kernels.spec.online import Batch
 
 SPAN_STEPS, SPAN_ELEMENTS = 128, 2**19
 # Errors and traces below this are set to 0. Their squares would be denormal, and denormals are slow.
@@ -45,7 +46,7 @@ class Targets:
     def __init__(self, part: Batch, live: Tensor | None, design: Design, like: Tensor) -> None:
         assert part.targets is not None
         (T, B), K = part.inputs.shape[:2], design.output_size
-        self.classes = design.loss == "cross_entropy"
+        self.classes = design.loss.ids
         if self.classes:
             ids = part.targets.long().expand(T, B)[..., None]
             y = like.new_zeros(T, B, K).scatter_(2, ids.clamp(0, K - 1), 1.0)
@@ -192,7 +193,7 @@ class Loop:
 
     def _accepts(self, part: Batch) -> bool:
         """Whether all but the inputs are in range. The usual arguments need only their extremes looked at."""
-        top = LIMIT if self.design.loss == "mse" else self.design.output_size - 1
+        top = LIMIT if not self.design.loss.ids else self.design.output_size - 1
         ranges = (
             (part.targets, -LIMIT if top == LIMIT else 0, top),
             (part.step_weights, 0, LIMIT),

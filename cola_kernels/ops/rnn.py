@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import NO_CUDA_GRAPH, is_eager, pick_passes
+from cola_kernels.ops.backends import NO_CUDA_GRAPH, pick_passes
 from cola_kernels.ops.last_step import check_loss_reaches_steps
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, Cola, Grads, Layer
+from cola_kernels.torch_private import is_eager
 
 
 class Rule(NamedTuple):

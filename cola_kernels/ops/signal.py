@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import is_eager, pick_passes
+from cola_kernels.ops.backends import pick_passes
 from cola_kernels.reference import Settings
 from cola_kernels.scan_job import GAIN, PREV
+from cola_kernels.torch_private import is_eager
 
 _DEFAULTS = Settings()
 

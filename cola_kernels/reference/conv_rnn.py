@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cola_kernels.reference.online import with_one
+from cola_kernels.reference.network import with_one
 from cola_kernels.reference.readout import Readout, Score
 from cola_kernels.reference.rule import EPS, LoopGain
 from cola_kernels.reference.scans import signal

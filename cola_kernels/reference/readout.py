@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cola_kernels.reference.losses import cross_entropy, squared_error
-from cola_kernels.reference.online import with_one
+from cola_kernels.reference.network import with_one
 from cola_kernels.reference.rule import Settings
 from cola_kernels.reference.step_size import Norms, normalized_steps
 

@@ -89,4 +89,6 @@ def run(net: Network, state: np.ndarray, data: Sequences) -> Run:
     if data.targets is not None:
         averaging.stop_learning(net)
     weight = weight or 1.0
-    return Run(outputs=outputs, loss=loss / weight, input_grad=input_grad / weight, hidden=hidden, potentials=potentials)
+    return Run(
+        outputs=outputs, loss=loss / weight, input_grad=input_grad / weight, hidden=hidden, potentials=potentials
+    )

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from cola_kernels import checkpoint
 from cola_kernels.cpu import slp as kernels
 from cola_kernels.cpu.slp import Encoding, Layer, Lesson
-from cola_kernels.nn.base import check_size, keep_precision, master_dtype
+from cola_kernels.nn.base import keep_precision, master_dtype
 from cola_kernels.ops.host import on_host, warn_once
 from cola_kernels.slp import gradient
 from cola_kernels.slp.matrices import as_real, to_numpy
 from cola_kernels.slp.options import MOST_STEPS, Options
 from cola_kernels.slp.rule import check_range
+from cola_kernels.spec.checks import check_size
 
 # With Dale's signs and full-size output weights, the feedback loop runs away. This suits up to 10 classes.
 _OUTPUT_SCALE = 0.2

@@ -7,11 +7,11 @@ import numpy as np
 
 from cola_kernels.cpu import slp as kernels
 from cola_kernels.cpu.slp import Fault, Rule
-from cola_kernels.job import LIMIT
-from cola_kernels.nn.base import one_of
 from cola_kernels.slp import matrices
 from cola_kernels.slp.matrices import Csr
 from cola_kernels.slp.rule import NO_SLP, SIGMAS, check_radii, check_range, check_strengths
+from cola_kernels.spec.checks import one_of
+from cola_kernels.spec.losses import LIMIT
 
 
 def gain(

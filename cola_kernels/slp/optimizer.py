@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cola_kernels.cpu.slp import Rule
-from cola_kernels.nn.base import one_of
 from cola_kernels.slp import matrices
 from cola_kernels.slp.operators import propagate
 from cola_kernels.slp.rule import FORMS, check_range, check_strengths, preset, radii
+from cola_kernels.spec.checks import one_of
 
 
 class Handle:

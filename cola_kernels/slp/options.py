@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cola_kernels.cpu.slp import Rule
-from cola_kernels.nn.base import check_size, one_of
 from cola_kernels.slp.rule import FORMS, NO_SLP, SIGMAS, Strengths, check_range, check_strengths, radii
+from cola_kernels.spec.checks import check_size, one_of
 
 MOST_STEPS = 100_000
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 
 from cola_kernels.cpu.slp import Rule
-from cola_kernels.nn.base import one_of
+from cola_kernels.spec.checks import one_of
 
 Strengths = tuple[float, float, float, float]
 

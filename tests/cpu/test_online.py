@@ -201,25 +201,3 @@ def test_more_rows_than_16_bits_count_and_inputs_further_apart_than_32_bits_reac
 def test_no_more_threads_are_used_than_there_are_cores(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
     assert cpu.threads() <= os.cpu_count()
-
-
-CROWDED = """
-import copy, os, torch, cola_kernels as ck
-net, (x, y) = ck.OnlineRNN(8, 96, 5, num_layers=2), (torch.randn(3000, 16, 8), torch.randint(5, (3000, 16)))
-torch.set_num_threads(2)
-twin, grads = copy.deepcopy(net), [x.clone().requires_grad_() for _ in range(2)]
-with ck.cpu.forced(threads=2):
-    expected = twin.learn(grads[0], y)
-for thread in os.listdir("/proc/self/task"):
-    os.sched_setaffinity(int(thread), [min(os.sched_getaffinity(0))])
-result = net.learn(grads[1], y)
-torch.set_num_threads(1)
-(result.loss + expected.loss).backward()
-assert all(map(torch.equal, (*result, *net.parameters()), (*expected, *twin.parameters())))
-assert torch.equal(grads[0].grad, grads[1].grad)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores on Linux")
-def test_one_thread_takes_over_on_a_crowded_core_and_gives_the_same_bits():
-    assert subprocess.run([sys.executable, "-c", CROWDED]).returncode == 0

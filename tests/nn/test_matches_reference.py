@@ -1,10 +1,16 @@
-"""Every fused back end against the reference. Spikes flip on rounding, so spiking cells are compared in float64."""
+"""Every fused back end against the reference.
+
+A spike flips on rounding when a potential is close to the threshold. So spiking cells are compared in float64, and in
+fp32 on data that keeps clear of it.
+"""
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cola_kernels.cells import LIF, LRU, Tanh
+from cola_kernels.spec.design import NORMS
 from tests.support import TOLERANCE, assert_close, assert_matches_reference, make_data, oracle_of
 
 ALL_MASKS = {"lengths": True, "resets": True, "gaps": True, "weights": True, "lr": True}
@@ -35,6 +41,15 @@ def test_sizes_down_to_one_and_odd_sizes(kernel, loss, T, B, D, H, K):
         ({"dtype": torch.float64, "cell": "rlif"}, {"per_sequence": True}),
         ({"dtype": torch.float64, "cell": "radlif", "tokens": True}, ALL_MASKS),
         ({"dtype": torch.float64, "cell": "radlif", "num_layers": 2}, {"lengths": True}),
+        ({"dtype": torch.float64, "cell": "egru"}, ALL_MASKS),
+        ({"dtype": torch.float64, "cell": "egru", "tokens": True, "num_layers": 2, "weight_decay": 3.0}, {}),
+        ({"loss": "bce"}, {"per_sequence": True, "gaps": True}),
+        ({"loss": "gaussian"}, ALL_MASKS),
+        ({"num_layers": 3, "layer_lr_ratios": [0.5, 0, 2], "readout_lr_ratio": 0}, ALL_MASKS),
+        (
+            {"dtype": torch.float64, "cell": LIF(True, 0.7, reset="zero", surrogate="arctan", rate_penalty=0.3)},
+            ALL_MASKS,
+        ),
     ],
     ids=lambda value: ",".join(value),
 )
@@ -44,16 +59,60 @@ def test_options_over_two_calls(kernel, options, masks):
     assert_matches_reference(net, make_data(net, 4, 5, seed=1, **masks), state)
 
 
+@pytest.mark.parametrize(
+    ("cells", "widths", "options", "masks"),
+    [
+        (["lru", Tanh(recurrent=False)], [18, 35], {"sequence_loss": "last"}, {"per_sequence": True, "lengths": True}),
+        (["tanh", LRU(9, "log"), "egru", "radlif"], [17, 38, 5, 20], {}, ALL_MASKS),
+        (
+            [LIF(recurrent=False, surrogate="boxcar", surrogate_width=3), LIF(surrogate="fast_sigmoid")],
+            [21, 9],
+            {"tokens": True},
+            {},
+        ),
+    ],
+    ids=["memory", "unlike", "feed-forward"],
+)
+def test_stacks_of_unlike_cells_and_widths(kernel, cells, widths, options, masks):
+    net = kernel.net(7, widths, 3, cell=cells, dtype=torch.float64, **options)
+    data = make_data(net, 9, 4, **masks)
+    state = assert_matches_reference(net, data).state
+    expected = oracle_of(net).learn(**data, state=state.cpu())
+    assert_close(net.learn(**data, state=state, return_outputs=False).state, expected.state, 1e-10)
+
+
+@pytest.mark.parametrize("options", [{}, {"tokens": True, "weight_decay": 0.5}], ids=["dense", "tokens"])
+def test_an_old_net_takes_its_snapshots_far_apart(kernel, options):
+    net = kernel.net(30, 20, 3, dtype=torch.float64, **options)
+    net.learn(**make_data(net, 12, 2))
+    net.norms[NORMS.index("age")] = 200
+    assert_matches_reference(net, make_data(net, 3, 2, seed=1))
+    assert_matches_reference(net, make_data(net, 10, 2, seed=2))
+
+
+@pytest.mark.parametrize("cell", ["rlif", "radlif", "egru"])
+def test_spiking_cells_in_fp32(kernel, cell):
+    net = kernel.net(30, 20, 4, cell=cell)
+    data = make_data(net, 10, 3)
+    assert oracle_of(net).record(data["inputs"]).hidden.count_nonzero() > 10
+    assert_matches_reference(net, data)
+
+
 def test_a_long_sequences_label_is_weighted_down(kernel):
     net = kernel.net(3, 8, 3)
     assert_matches_reference(net, make_data(net, 45, 2, per_sequence=True) | {"lengths": [45, 30]})
 
 
-@pytest.mark.parametrize(("cell", "num_layers"), [("tanh", 1), ("rlif", 1), ("radlif", 2)])
+@pytest.mark.parametrize(
+    ("cell", "num_layers"),
+    [("tanh", 1), ("rlif", 1), ("radlif", 2), ("egru", 1), (["lru", "gru", "lstm", "rlif"], 4)],
+    ids=str,
+)
 def test_inference_and_recorded_activity(kernel, cell, num_layers):
     dtype = torch.float32 if cell == "tanh" else torch.float64
-    net = kernel.net(9, 21, 3, cell=cell, num_layers=num_layers, dtype=dtype)
-    state = net.learn(**make_data(net, 6, 4)).state
+    net = kernel.net(9, 22, 3, cell=cell, num_layers=num_layers, dtype=dtype)
+    first = make_data(net, 6, 4)
+    state = net.learn(**first).state if net.rule == "cola" else net(first["inputs"])[1]
     data = make_data(net, 10, 4, seed=1, lengths=True, resets=True)
     del data["targets"]
     recorded, expected = net.record(**data, state=state), oracle_of(net).record(**data, state=state.cpu())
@@ -64,9 +123,9 @@ def test_inference_and_recorded_activity(kernel, cell, num_layers):
     torch.testing.assert_close(net(**data, state=state), recorded[:2])
 
 
-@pytest.mark.parametrize("num_layers", [1, 2])
-def test_the_gradient_of_the_inputs(kernel, num_layers):
-    net = kernel.net(6, 18, 3, num_layers=num_layers)
+@pytest.mark.parametrize("cell", ["tanh", ["tanh", "tanh"], ["lru", "egru"]], ids=str)
+def test_the_gradient_of_the_inputs(kernel, cell):
+    net = kernel.net(6, 18, 3, cell=cell)
     data = make_data(net, 9, 3, **ALL_MASKS)
     gradients = []
     for each in (oracle_of(net), net):
@@ -80,10 +139,10 @@ def test_the_gradient_of_the_inputs(kernel, num_layers):
 def cases(draw):
     sizes = draw(st.integers(1, 20)), draw(st.integers(2, 70)), draw(st.integers(2, 20))
     options = {
-        "cell": draw(st.sampled_from(["tanh", "rlif", "radlif"])),
+        "cell": draw(st.sampled_from(["tanh", "rlif", "radlif", "egru", Tanh(recurrent=False)])),
         "num_layers": draw(st.sampled_from([1, 1, 2])),
         "tokens": draw(st.booleans()),
-        "loss": draw(st.sampled_from(["cross_entropy", "mse"])),
+        "loss": draw(st.sampled_from(["cross_entropy", "mse", "bce", "gaussian"])),
         "update": draw(st.sampled_from(["normalized", "sgd"])),
         "weight_decay": draw(st.sampled_from([0.0, 0.5])),
     }

@@ -26,7 +26,9 @@ _ARGUMENTS = {
     "backend": "str",
 }
 _RESULTS = (*Results._fields, "faults")
-_SCHEMA = f"({', '.join(f'{kind} {name}' for name, kind in _ARGUMENTS.items())}) -> ({', '.join(['Tensor'] * len(_RESULTS))})"
+_SCHEMA = (
+    f"({', '.join(f'{kind} {name}' for name, kind in _ARGUMENTS.items())}) -> ({', '.join(['Tensor'] * len(_RESULTS))})"
+)
 
 
 def arguments_of(design: Design, models: list[Model], batch: Batch, request: Request) -> dict[str, Any]:

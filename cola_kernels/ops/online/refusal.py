@@ -8,8 +8,8 @@ from cola_kernels.ops.backends import NO_CUDA_GRAPH
 _MESSAGES = {
     "outputs": (
         "an online net's outputs and state have no derivative, so what feeds the net would get no gradient through "
-        "them. Train it with learn(...).loss.backward(), use ck.Recurrent for a head or a loss of your own, or detach() "
-        "the net's inputs or outputs"
+        "them. Train it with learn(...).loss.backward(), use ck.Recurrent for a head or a loss of your own, or "
+        "detach() the net's inputs or outputs"
     ),
     "loss": (
         "an online net's loss has a derivative by its inputs alone, but the targets, state or step_weights require "

@@ -7,8 +7,8 @@ import typer
 
 import cola_kernels as ck
 from cola_kernels.checkpoint import read_notes
-from cola_kernels.nn.base import one_of
 from cola_kernels.ops.backends import BACKENDS
+from cola_kernels.spec.checks import one_of
 from cola_learn.cli import common
 from cola_learn.slp import command as slp
 from cola_learn.tasks import TASKS, Problem, Recipe, Source

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cola_kernels.nn.base import check_size, one_of
+from cola_kernels.spec.checks import check_size, one_of
 from cola_learn.data import event_formats
 from cola_learn.data.event_formats import Recording, require
 from cola_learn.data.files import Arrays, download

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cola_kernels.job import LIMIT
+from cola_kernels.spec.losses import LIMIT
 from cola_learn.data.files import Arrays, unpacking
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")

@@ -11,7 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import cola_kernels as ck
-from cola_kernels.nn.base import check_size
+from cola_kernels.spec.checks import check_size
 from cola_learn import training
 from cola_learn.estimators.common import known_classes, seeded
 from cola_learn.estimators.sequences import Scaler, in_windows, read_sequences

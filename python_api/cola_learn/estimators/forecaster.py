@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 
 import cola_kernels as ck
 from cola_kernels.cpu.runtime import extension
-from cola_kernels.nn.base import check_size
+from cola_kernels.spec.checks import check_size
 from cola_learn.estimators.common import check_range, column_names, in_order, numbers, seeded
 
 MOST_LAGS = 1000

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from typer import Option
 
 import cola_kernels as ck
-from cola_kernels.nn.base import one_of
 from cola_kernels.slp import Network, preset
 from cola_kernels.slp.rule import FORMS
+from cola_kernels.spec.checks import one_of
 from cola_learn.cli import common
 from cola_learn.slp import figures as analyses
 from cola_learn.slp.data import DATASETS, Data, load

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cola_kernels.nn.base import one_of
+from cola_kernels.spec.checks import one_of
 from cola_learn.data.events import EVENT_SETS, read_events
 from cola_learn.data.mnist import read_mnist
 from cola_learn.tasks.task import VALIDATION_SHARE

@@ -9,8 +9,7 @@ import numpy as np
 from torch import Tensor
 
 import cola_kernels as ck
-from cola_kernels.nn.base import one_of
-from cola_kernels.nn.cells import CELLS
+from cola_kernels.spec.checks import one_of
 from cola_learn.data.event_formats import CIFAR_ORIGINAL
 from cola_learn.data.events import EVENT_SETS, read_counts
 from cola_learn.data.files import Arrays
@@ -37,14 +36,14 @@ class Stills(Sequences):
 
 def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = None, **placement: Any) -> Any:
     """`widths` are a ConvRNN's encoder's."""
-    if one_of("cell", recipe.cell, (*CELLS, "egru", "conv")) in CELLS:
+    if one_of("cell", recipe.cell, (*ck.cells.NAMES, "conv")) != "conv":
         if recipe.cell in SPIKING and recipe.lr is None and recipe.update_in_use == "normalized":
             # A falling rate may start above the layer's own, the more so the fewer steps a label is learnt from.
             lr = min(0.3, 12 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
             recipe = replace(recipe, lr=round(max(0.08, float(lr)), 2))
         return online_rnn(problem, recipe, **placement)
     if recipe.num_layers != 1:
-        raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: only {', '.join(CELLS)} can be stacked")
+        raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: a ConvRNN cannot be stacked")
     layer, options = dict(problem.layer), recipe.settings() | placement
     D, K = layer.pop("input_size"), layer.pop("output_size")
     if recipe.cell == "egru":
