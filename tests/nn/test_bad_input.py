@@ -136,7 +136,7 @@ def test_a_replaced_weight_is_updated_where_it_lives_or_refused(backend):
     [
         torch.nn.RNN(2, 3, nonlinearity="relu"),
         torch.nn.RNN(2, 3, bidirectional=True),
-        torch.nn.GRU(2, 3),
+        torch.nn.LSTM(2, 3, proj_size=1),
         torch.nn.RNN(2, 4),
     ],
 )
