@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_TRITON := $(VENV)/triton-3.6
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize check-all check-install check-oldest bench gpu-check
+.PHONY: demo test lint sanitize check-all check-arm check-install check-oldest bench gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/cola-kernels train adding
@@ -26,7 +26,10 @@ sanitize: $(VENV)/.dev
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu
 
-check-all: lint sanitize check-oldest $(OLDEST_TRITON)
+check-arm:
+	PYTHON=$(PYTHON) tests/install/aarch64.sh
+
+check-all: lint sanitize check-arm check-oldest $(OLDEST_TRITON)
 	$(BIN)/python -m pytest -m ""
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -m triton
 
