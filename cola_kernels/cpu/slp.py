@@ -53,6 +53,10 @@ class Lesson(NamedTuple):
     seen: Tensor  # counts the samples learnt from, so that it is right after Ctrl-C too
 
 
+# `gain` and `spread` on a small NumPy array with plain arguments, which they check. Otherwise they return None.
+small_gain, small_spread = extension.slp_small_gain, extension.slp_small_spread
+
+
 def dense(
     rule: Rule, update: np.ndarray, mask: np.ndarray | None, column_gain: np.ndarray | None
 ) -> tuple[int, np.ndarray]:
@@ -69,7 +73,8 @@ def sparse(
     column_gain: np.ndarray | None,
 ) -> tuple[int, np.ndarray]:
     result = np.empty_like(update)
-    return extension.slp_sparse(rule, *shape, starts, indices, update, column_gain, result), result
+    fault = extension.slp_sparse(rule, *shape, starts, indices, update, column_gain, result, torch.get_num_threads())
+    return fault, result
 
 
 def network(

@@ -1,6 +1,5 @@
 """Between users' matrices (NumPy, SciPy or torch; dense or CSR) and the arrays that the kernels take."""
 
-import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +101,8 @@ def like(original: Any, result: np.ndarray | Csr) -> Any:
         return torch.sparse_csr_tensor(*parts, result.shape, device=original.device, check_invariants=False)
     if isinstance(result, np.ndarray):
         return result
-    matrix = copy.copy(original)  # SciPy's constructor would take longer than the kernel on a small matrix
+    # SciPy's constructor, and even copy.copy, would take longer than the kernel on a small matrix.
+    matrix = object.__new__(type(original))
+    vars(matrix).update(vars(original))
     matrix.indptr, matrix.indices, matrix.data = result.starts.copy(), result.indices.copy(), result.values
     return matrix

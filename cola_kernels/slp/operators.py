@@ -28,6 +28,8 @@ def gain(
     Returns:
         The step to take instead, as a new matrix of dW's kind.
     """
+    if next_update is None and (result := kernels.small_gain(dW, strengths, sigma)) is not None:
+        return result
     one_of("sigma", sigma, SIGMAS)
     rule = Rule("gain", check_strengths(strengths), (0, 0), sigma)
     update, column_gain = matrices.read("dW", dW), None
@@ -52,6 +54,8 @@ def spread(dW: Any, strengths: Sequence[float], radii: Sequence[int], mask: Any 
     Returns:
         The step to take instead, as a new matrix of dW's kind. A CSR result stores the synapses.
     """
+    if mask is None and (result := kernels.small_spread(dW, strengths, radii, mode)) is not None:
+        return result
     one_of("mode", mode, ("share", "copy"))
     rule = Rule(mode, check_strengths(strengths), check_radii(radii))
     update = matrices.read("dW", dW)

@@ -1,4 +1,8 @@
 // Reads the arguments of cola_kernels/cpu/slp.py into the jobs of slp/jobs.h.
+#include <pybind11/numpy.h>
+
+#include <array>
+
 #include "bindings/reading.h"
 #include "slp/jobs.h"
 
@@ -70,9 +74,64 @@ int run_dense(py::tuple rule, py::handle update, py::handle mask, py::handle col
   return int(with_isa([&](auto isa) { return slp::dense<isa()>(job, runtime(threads)); }));
 }
 
+// Up to here a dense call runs on one thread, and is over too soon to be worth releasing the GIL.
+constexpr Index kMostSmallEntries = 1 << 15;
+
+// The items of a tuple of exactly N floats or integers, all from 0 to `most`.
+template <std::size_t N>
+bool read_plain_numbers(py::handle tuple, bool whole, double most, std::array<double, N>& numbers) {
+  if (!PyTuple_CheckExact(tuple.ptr()) || PyTuple_GET_SIZE(tuple.ptr()) != N) return false;
+  for (std::size_t i = 0; i < N; ++i) {
+    PyObject* item = PyTuple_GET_ITEM(tuple.ptr(), i);
+    int overflow;  // gives -1
+    numbers[i] = PyLong_CheckExact(item)              ? PyLong_AsLongAndOverflow(item, &overflow)
+                 : PyFloat_CheckExact(item) && !whole ? PyFloat_AS_DOUBLE(item)
+                                                      : -1;
+    if (!(numbers[i] >= 0 && numbers[i] <= most)) return false;
+  }
+  return true;
+}
+
+bool is_text(py::handle object, const char* text) {
+  return PyUnicode_CheckExact(object.ptr()) && PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;
+}
+
+// `gain` if `radii` is a null handle, and otherwise `spread`, on a user's unchecked arguments. On a small NumPy array,
+// Python's checks would take longer than the kernel. Returns None where the general path has to take over.
+py::object run_small(py::handle update, py::handle strengths, py::handle radii, py::handle choice) {
+  using Api = py::detail::npy_api;
+  if (Py_TYPE(update.ptr()) != Api::get().PyArray_Type_) return py::none();
+  const auto given = py::reinterpret_borrow<py::array>(update);
+  static const py::handle f32 = py::dtype::of<float>().release(), f64 = py::dtype::of<double>().release();
+  constexpr int kPlain = py::array::c_style | Api::NPY_ARRAY_ALIGNED_;
+  const py::dtype dtype = given.dtype();
+  if (given.ndim() != 2 || (given.flags() & kPlain) != kPlain || !(dtype.is(f32) || dtype.is(f64))) return py::none();
+  const Index m = given.shape(0), n = given.shape(1);
+  const bool is_gain = !radii, is_second = is_text(choice, is_gain ? "sum" : "copy");
+  std::array<double, 4> s;
+  std::array<double, 2> r{};
+  if (m * n < 1 || m * n > kMostSmallEntries || !(is_second || is_text(choice, is_gain ? "max" : "share")) ||
+      !read_plain_numbers(strengths, false, 1000, s) || !(is_gain || read_plain_numbers(radii, true, 1 << 30, r))) {
+    return py::none();
+  }
+  DenseJob job;
+  job.rule.form = is_gain ? Form::gain : is_second ? Form::copy : Form::share;
+  job.rule.pre = {s[0], s[1], std::min<Index>(r[0], n - 1)};
+  job.rule.post = {s[2], s[3], std::min<Index>(r[1], m - 1)};
+  job.rule.sum = is_second;
+  auto result = py::reinterpret_steal<py::array>(Api::get().PyArray_NewFromDescr_(
+      Api::get().PyArray_Type_, dtype.inc_ref().ptr(), 2, given.shape(), nullptr, nullptr, 0, nullptr));
+  if (!result) throw py::error_already_set();
+  job.update = {true, (char*)given.data(), dtype.is(f32) ? Type::f32 : Type::f64, 2, {m, n}};
+  job.result = job.update;
+  job.result.data = (char*)result.data();
+  const auto fault = with_isa([&](auto isa) { return slp::dense<isa()>(job, runtime(1)); });
+  return fault == slp::Fault::none ? py::object(std::move(result)) : py::none();
+}
+
 // The kernel checks the pattern itself.
 int run_sparse(py::tuple rule, Index rows, Index columns, py::handle starts, py::handle indices, py::handle update,
-               py::handle column_gain, py::handle result) {
+               py::handle column_gain, py::handle result, int threads) {
   const Array values = view(update);
   const Type type = real_type(values, "the update"),
              index_type = view(indices).type == Type::i32 ? Type::i32 : Type::i64;
@@ -87,7 +146,7 @@ int run_sparse(py::tuple rule, Index rows, Index columns, py::handle starts, py:
                       needed(result, "the result", type, {count}),
                       optional(column_gain, "the columns' gain", Type::f64, {columns})};
   const py::gil_scoped_release unlocked;
-  return int(with_isa([&](auto isa) { return sparse<isa()>(job); }));
+  return int(with_isa([&](auto isa) { return sparse<isa()>(job, runtime(threads)); }));
 }
 
 void run_network(py::handle options, py::handle encoding, py::handle hidden, py::handle output, py::handle inputs,
@@ -159,6 +218,10 @@ void run_lif(double leak, bool backward, py::handle from, py::handle potentials,
 
 void bind_slp(py::module_& module) {
   module.def("slp_dense", run_dense);
+  module.def("slp_small_spread", run_small);
+  module.def("slp_small_gain", [](py::handle update, py::handle strengths, py::handle sigma) {
+    return run_small(update, strengths, {}, sigma);
+  });
   module.def("slp_sparse", run_sparse);
   module.def("slp_network", run_network);
   module.def("slp_currents", run_currents);

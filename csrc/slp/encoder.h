@@ -88,8 +88,9 @@ class alignas(128) Encoder {
       const Index j = std::max<Index>(std::min(first, panel.width - kStrip), 0),
                   n = std::min<Index>(kStrip, panel.width);
       const Real* weight = panel.weight + j;
-      sum_rows<kWidth>(base, (const Real*)panel.bias + j, n, steady_,
-                       [=](Index k) COLA_LAMBDA { return Term<Real>{weight + inputs[steady[k]] * stride, 1}; });
+      sum_rows<kWidth>(base, (const Real*)panel.bias + j, n, steady_, [=](Index k) COLA_LAMBDA {
+        return Term<Real>{weight + inputs[steady[k]] * stride, 1};
+      });
       for (Index t = 0; t < encoding_.steps; ++t) {
         const std::int32_t* events = events_[0] + ends_[t];
         // Another thread may have read these lines last.
@@ -97,8 +98,9 @@ class alignas(128) Encoder {
           __builtin_prefetch(out + (t + 3) * out_stride + j + k, 1);
         }
         sum_rows<kWidth>(out + t * out_stride + j, (const Real*)base, n, ends_[t + 1] - ends_[t],
-                         [=](Index k)
-                             COLA_LAMBDA { return Term<Real>{weight + inputs[events[k]] * stride, signs[events[k]]}; });
+                         [=](Index k) COLA_LAMBDA {
+                           return Term<Real>{weight + inputs[events[k]] * stride, signs[events[k]]};
+                         });
       }
     }
   }

@@ -61,12 +61,14 @@ class Gain {
       if (row) {
         sweep<Real>(n, [&](Index j, auto access) COLA_LAMBDA {
           const Vec<Real> x = access.get(row + j), up = vmax(Vec<Real>{}, x), down = up - x;
-          row_ltp += up, row_ltd += down;
+          row_ltp += up;
+          row_ltd += down;
           if (post_ltp) store(ltp + j, load(ltp + j) + up);
           store(ltd + j, load(ltd + j) + down);
         });
       }
-      rows_[0][i] = sum_lanes(row_ltp), rows_[1][i] = sum_lanes(row_ltd);
+      rows_[0][i] = sum_lanes(row_ltp);
+      rows_[1][i] = sum_lanes(row_ltd);
       if (!(rows_[0][i] + rows_[1][i] < kLargestValue / 2)) check(row);
     }
   }
@@ -83,7 +85,8 @@ class Gain {
       const Real row_ltp = Real(1 + rows_[0][i]), row_ltd = Real(1 + rows_[1][i]);
       Real* out = target[i];
       sweep<Real>(own_.size(), [&](Index j, auto access) COLA_LAMBDA {
-        prefetch(row, j - n), prefetch(out, j - target.stride);
+        prefetch(row, j - n);
+        prefetch(out, j - target.stride);
         const Vec<Real> x = access.get(row + j);
         const Vec<Real> ltp = row_ltp + load(column_ltp + j), ltd = row_ltd + load(column_ltd + j);
         target.write(out + j, x * (x > 0 ? ltp : ltd), access);

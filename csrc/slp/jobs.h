@@ -94,7 +94,7 @@ struct LifJob {
 template <Isa>
 Fault dense(const DenseJob& job, const Runtime& runtime);
 template <Isa>
-Fault sparse(const SparseJob& job);
+Fault sparse(const SparseJob& job, const Runtime& runtime);
 // False after Ctrl-C.
 template <Isa>
 bool network(const NetworkJob& job, const Runtime& runtime);

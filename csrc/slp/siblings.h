@@ -14,31 +14,39 @@ class Siblings {
  public:
   using Key = std::make_unsigned_t<Bits<Real>>;
 
-  explicit Siblings(Index count)
-      : count_(count), keys_(1, count + 2 * kMargin, {}), amounts_(1, count + 2 * kMargin, {}), reach_(1, count, {}) {}
+  // For up to `capacity` entries, in lines of this length.
+  Siblings(Index capacity, Index length)
+      : length_(length),
+        keys_(1, capacity + 2 * kMargin, {}),
+        amounts_(1, capacity + 2 * kMargin, {}),
+        reach_(2, capacity + 1, {}),
+        prefix_(1, std::min(length, capacity) + 1, {}) {}
 
   // The caller fills both, and may write a vector past their ends.
   Key* keys() const { return keys_[0] + kMargin; }
   Real* amounts() const { return amounts_[0] + kMargin; }
 
-  // Writes the sums, and up to a vector more. `length` is that of a line.
-  void receive(Index length, Key radius, bool share, Real* sums) {
+  // Writes the sums, and up to a vector more.
+  void receive(Index count, Key radius, bool share, Real* sums) {
+    count_ = count;
     Key* key = keys();
     for (Index k = 0; k < kMargin; ++k) {
-      key[-k - 1] = key[-k] - radius - 1, key[count_ + k] = key[count_ + k - 1] + radius + 1;
+      key[-k - 1] = key[-k] - radius - 1;
+      key[count + k] = key[count + k - 1] + radius + 1;
       amounts()[-k - 1] = amounts()[count_ + k] = 0;
     }
     // Up to this length, 32-bit keys cannot wrap all the way round within kNear entries.
-    if (length <= 1 << 23 && count_near(radius)) {
+    if (length_ <= 1 << 23 && count_near(radius)) {
       add_near(share, sums);
     } else {
-      add_far(std::min(length, count_), radius, share, sums);
+      find_windows(radius);
+      add_far(share, sums);
     }
   }
 
  private:
   using Int = Vec<Bits<Real>>;
-  static constexpr Index kStep = kLanes<Real>, kNear = 6 * kStep, kMargin = 128;
+  static constexpr Index kStep = kLanes<Real>, kNear = 3 * kStep / 2, kMargin = 32;
 
   // Few siblings: a vector of entries looks 1, 2, ... places either way. False if some entry has more than kNear.
   bool count_near(Key radius) {
@@ -84,29 +92,64 @@ class Siblings {
     }
   }
 
-  // Many siblings: two pointers over float64 prefix sums, which restart wherever a gap is wider than the radius.
-  void add_far(Index longest, Key radius, bool share, Real* sums) {
-    std::vector<double> prefix(longest + 1);
-    std::vector<std::pair<std::int32_t, std::int32_t>> windows(longest);
-    for (Index first = 0, size; first < count_; first += size) {
-      const Key* key = keys() + first;
-      const Real* amount = amounts() + first;
-      for (Index low = 0, high = size = 0; size == 0 || size < high; ++size) {
-        while (Key(key[size] - key[low]) > radius) ++low;
-        while (Key(key[high] - key[size]) <= radius) ++high;
-        windows[size] = {std::int32_t(low), std::int32_t(high)};
-        prefix[size + 1] = prefix[size] + double(amount[size]) / double(share ? std::max<Index>(high - low - 1, 1) : 1);
-      }
-      for (Index e = 0; e < size; ++e) {
-        sums[first + e] = Real((prefix[windows[e].second] - prefix[e + 1]) + (prefix[e] - prefix[windows[e].first]));
+  // Many siblings: entry e's window is [low[e], high[e]). One walk of two pointers finds both ends, without a branch.
+  // Each of its steps waits for the last, so several walks take turns, each from one gap wider than the radius to
+  // another.
+  void find_windows(Key radius) {
+    constexpr int kWalks = 4;
+    const Key* key = keys();
+    Bits<Real>*low = reach_[0], *high = reach_[1];
+    Index bounds[kWalks + 1] = {}, behind[kWalks], ahead[kWalks], shortest = count_;
+    for (int walk = 0; walk < kWalks; ++walk) {
+      Index end = std::max(bounds[walk], count_ * (walk + 1) / kWalks);
+      while (Key(key[end] - key[end - 1]) <= radius) ++end;
+      behind[walk] = ahead[walk] = bounds[walk];
+      bounds[walk + 1] = end;
+      shortest = std::min(shortest, end - bounds[walk]);
+    }
+    const auto step = [&](auto walk) COLA_LAMBDA {
+      Index &k = behind[walk()], &e = ahead[walk()];
+      low[e] = k;
+      high[k] = e;
+      const bool too_far = Key(key[e] - key[k]) > radius;
+      k += too_far;
+      e += !too_far;
+    };
+    for (Index n = 0; n < 2 * shortest; ++n) unroll<kWalks>(step);
+    unroll<kWalks>([&](auto walk) COLA_LAMBDA {
+      while (behind[walk()] < bounds[walk() + 1]) step(walk);
+    });
+    for (Index first : bounds) low[first] = first;  // the walk before wrote there
+  }
+
+  // Differences of float64 prefix sums, which restart wherever a gap is wider than the radius.
+  void add_far(bool share, Real* sums) {
+    const Bits<Real>*low = reach_[0], *high = reach_[1];
+    Real* amounts = this->amounts();
+    double* prefix = prefix_[0];
+    const Index count = count_;
+    for (Index e = 0; share && e < count; ++e) amounts[e] /= Real(std::max<Bits<Real>>(high[e] - low[e] - 1, 1));
+    prefix[0] = 0;
+    for (Index first = 0, end = 0; first < count; first = end) {
+      double total = 0;
+      do {
+        total += amounts[end++];
+        prefix[end - first] = total;
+      } while (low[end] < end);
+      for (Index e = first; e < end; ++e) {
+        const double after = prefix[high[e] - first] - prefix[e + 1 - first];
+        sums[e] = Real(after + (prefix[e - first] - prefix[low[e] - first]));
       }
     }
   }
 
-  Index count_;
+  Index length_, count_ = 0;
   Rows<Key> keys_;
   Rows<Real> amounts_;
-  Rows<Bits<Real>> reach_;  // siblings before an entry, times 256, plus those after it
+  // With few siblings, the first row has those before an entry, times 256, plus those after it. With many, the two rows
+  // are `low` and `high`.
+  Rows<Bits<Real>> reach_;
+  Rows<double> prefix_;
 };
 
 }  // namespace cola::COLA_ISA::slp
