@@ -70,6 +70,13 @@ def _full_fp32(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_trials(monkeypatch):
+    """On a GPU, a wrong kernel must fail its test instead of giving way to another path."""
+    if not TRITON.interpreted:
+        monkeypatch.setattr("cola_kernels.ops.paths.choice.needs_trial", lambda device: False)
+
+
+@pytest.fixture(autouse=True)
 def _poison_fresh_results(monkeypatch):
     """So that an element which a back end forgets to write cannot pass by luck."""
 

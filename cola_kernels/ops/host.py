@@ -13,7 +13,8 @@ Result = TypeVar("Result")
 
 
 def on_host(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Calls `function` on copies of the tensors in `arguments`, at any depth, and copies back those that it changed."""
+    """Calls `function` on copies of the tensors in `arguments`, at any depth. Copies back those that it changed, and
+    moves those that it returns."""
     copies: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def copy_in(tensor: Tensor) -> Tensor:
@@ -28,12 +29,13 @@ def on_host(function: Callable[..., Result], *arguments: Any) -> Result:
     with torch.inference_mode(False):
         on_cpu = tree_map_only(Tensor, copy_in, arguments)
     try:
-        return function(*on_cpu)
+        result = function(*on_cpu)
     finally:  # what was learnt before an error is kept, as it is on the CPU
         with torch.inference_mode():
             for tensor, copy, before in copies:
                 if not _same_bits(copy, before):
                     tensor.detach().copy_(copy)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(copies[0][0].device), result) if copies else result
 
 
 class OnHost:

@@ -189,7 +189,7 @@ class Network(nn.Module):
         if self.seen.is_cpu:
             return engine(*arguments)
         warn_once(self.seen.device, "SLP has no GPU kernels")
-        return on_host(engine, *arguments).to(self.seen.device)
+        return on_host(engine, *arguments)
 
     def _stream(self) -> int:
         """The random stream for prediction; those of the training samples follow it. Near seeds land far apart."""

@@ -103,7 +103,7 @@ def _on_backend(design: Design, models: list[Model], batch: Batch, results: Resu
         if picked == "cpp":
             return on_cpp(cpu, device).run(design, models, batch, results)
         if picked == "triton":
-            return import_module("cola_kernels.gpu.choice").run(design, models, batch, results, backend == "triton")
+            return import_module("cola_kernels.ops.paths.online").run(design, models, batch, results, backend)
         return oracle.run(design, models, batch, results)
 
 

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ ATTEMPTS = 3
 # The operands' relative rounding error, in the order of gpu.common.tiles.PRECISIONS.
 ROUNDOFF = (2**-24, 2**-11, 2**-8, 2**-11)
 LEAST_TOLERANCE = 1e-3
+
+
+class Change(NamedTuple):
+    start: Tensor
+    move: Tensor
 
 
 def find_fault(job: Job, path: str, oracle: Callable[..., Any]) -> str | None:
@@ -53,23 +59,17 @@ def _differs_from_oracle(job: Job, path: str, oracle: Callable[..., Any], random
     """Tensors are compared by how far they moved. Where the oracle itself is sensitive to rounding, more is allowed."""
     roundoff = ROUNDOFF[job.precision]
     arguments = job.make_up(STEPS, min(job.copies, 2), random)
-    expected, rounded = _copy(arguments), tree_map_only(Tensor, lambda x: _shake(x, 4 * roundoff, random), arguments)
-    before, rounded_before = _floats(arguments), _floats(rounded)
-    answer = on_host(oracle, *expected)
-    on_host(oracle, *rounded)
-    moves, rounded_moves = _moves(expected, before), _moves(rounded, rounded_before)
+    rounded = tree_map_only(Tensor, lambda tensor: _shake(tensor, 4 * roundoff, random), arguments)
+    expected, if_rounded = (_run(job, partial(on_host, oracle), each) for each in (arguments, rounded))
 
     for _ in range(2):  # the second run replays the graphs of the first
-        actual = _copy(arguments)
-        if (returned := job.on_gpu(path, *actual)) != answer:
-            return f"it returned {returned}, expected {answer}"
-        for name, move in _moves(actual, before).items():
-            size = moves[name].norm()
-            allowed = max(LEAST_TOLERANCE, 10 * roundoff) * size + 2 * (rounded_moves[name] - moves[name]).norm()
-            allowed += 8 * ROUNDOFF[0] * before[name].norm()
-            error = (move - moves[name]).norm()
+        actual = _run(job, partial(job.on_gpu, path), arguments)
+        for name, (start, move) in expected.items():
+            allowed = max(LEAST_TOLERANCE, 10 * roundoff) * move.norm() + 2 * (if_rounded[name].move - move).norm()
+            allowed += 8 * ROUNDOFF[0] * start.norm()
+            error = (actual[name].move - move).norm()
             if not error <= allowed:
-                return f"{name} is off by {error / size:.1%}"
+                return f"{name} is off by {error / move.norm():.1%}"
     return None
 
 
@@ -78,18 +78,23 @@ def _differs_from_itself(job: Job, path: str) -> str | None:
     drift = job.drift(path)
     if drift is None:
         return None
-    first = job.make_up(REPEATED_STEPS, min(job.copies, 2), torch.Generator().manual_seed(0))
-    second = _copy(first)
-    if job.on_gpu(path, *first) != job.on_gpu(path, *second):
-        return "two runs on the same data ended differently"
-    for (name, a), b in zip(_floats(first).items(), _floats(second).values(), strict=True):
-        if not (a - b).abs().max() <= drift * a.abs().max():
+    arguments = job.make_up(REPEATED_STEPS, min(job.copies, 2), torch.Generator().manual_seed(0), steady=drift > 0)
+    first, second = (_run(job, partial(job.on_gpu, path), arguments) for _ in range(2))
+    for name, (start, move) in first.items():
+        if not (second[name].move - move).abs().max() <= drift * (start + move).abs().max():
             return f"{name} differs between two runs on the same data"
     return None
 
 
-def _copy(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tree_map_only(Tensor, torch.clone, arguments)
+def _run(job: Job, back_end: Callable[..., Any], arguments: tuple[Any, ...]) -> dict[str, Change]:
+    """Runs on a copy. A result, which is absent or NaN beforehand, starts from 0."""
+    copies = tree_map_only(Tensor, torch.clone, arguments)
+    before = _by_name(job.outcome(arguments, None))
+    changes = {}
+    for name, tensor in _by_name(job.outcome(copies, back_end(*copies))).items():
+        start = before[name].nan_to_num() if name in before else torch.zeros_like(tensor)
+        changes[name] = Change(start, tensor - start)
+    return changes
 
 
 def _shake(tensor: Tensor, size: float, random: torch.Generator) -> Tensor:
@@ -100,15 +105,10 @@ def _shake(tensor: Tensor, size: float, random: torch.Generator) -> Tensor:
     return torch.where(tensor == tensor.round(), tensor, tensor + tensor * errors)
 
 
-def _tensors(arguments: tuple[Any, ...]) -> dict[str, Tensor]:
-    leaves = tree_leaves_with_path(arguments)
-    return {keystr(path): leaf.to("cpu").double() for path, leaf in leaves if isinstance(leaf, Tensor) and leaf.numel()}
-
-
-def _floats(arguments: tuple[Any, ...]) -> dict[str, Tensor]:
-    """Copies by name, with 0 for a result that has yet to be written."""
-    return {name: tensor.nan_to_num() for name, tensor in _tensors(arguments).items()}
-
-
-def _moves(arguments: tuple[Any, ...], before: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor - before[name] for name, tensor in _tensors(arguments).items()}
+def _by_name(outcome: dict[str, Any]) -> dict[str, Tensor]:
+    tensors = {}
+    for name, tree in outcome.items():
+        for path, leaf in tree_leaves_with_path(tree):
+            if isinstance(leaf, Tensor) and leaf.numel():
+                tensors[name + keystr(path)] = leaf.to("cpu", torch.float64)
+    return tensors
