@@ -231,7 +231,8 @@ class LIF(Cell):
         }
 
     def cola_defaults(self, scores: bool) -> dict[str, float]:
-        return {"lr": 0.08, "readout_decay": 0.9}
+        """The readout's trace gathers evidence for a class, but a long one would lag behind values that change."""
+        return {"lr": 0.04, "readout_decay": 0.9} if scores else {"lr": 0.07, "readout_decay": 0.6}
 
     def initial_weight(self, fan: Fan) -> Tensor:
         """Made for inputs of which a tenth spike. A layer fires half as often, so those above it get more drive."""
@@ -276,7 +277,7 @@ class EGRU(Cell):
 
     def cola_defaults(self, scores: bool) -> dict[str, float]:
         """The readout's trace gathers evidence for a class, but would blur values that change at every step."""
-        return {"lr": 0.05, "readout_lr_ratio": 3.0, "readout_decay": 0.9 if scores else 0.0}
+        return {"lr": 0.03, "readout_decay": 0.9 if scores else 0.0}
 
     def initial_weight(self, fan: Fan) -> Tensor:
         return self._joined(fan, 1 / math.sqrt(1 if fan.tokens else fan.inputs))

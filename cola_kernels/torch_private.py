@@ -29,3 +29,11 @@ def in_data_parallel() -> bool:
 def own_tensors(module: torch.nn.Module) -> dict[str, Any]:
     """A module's Parameters and buffers, without its children's. Many times quicker than `named_parameters`."""
     return {**module._parameters, **module._buffers}
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of changes in place. A tensor made in inference mode has none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0

@@ -66,13 +66,13 @@ class Ensemble(torch.nn.Module):
         first.check_averaged()
         rate, schedule = read_lr(lr)
         if lr_scale is None:
-            models = [net.model(rate) for net in self]
+            models = [net.model_for_learning(rate) for net in self]
         else:
             scales = torch.as_tensor(lr_scale, dtype=torch.float64)
             if scales.shape != (M,):
                 raise ValueError(f"lr_scale has shape {list(scales.shape)}, expected [{M}]: one factor per member")
             models = [
-                net.model(check_rate("lr_scale", scale) * (net.lr if rate is None else rate))
+                net.model_for_learning(check_rate("lr_scale", scale) * (net.lr if rate is None else rate))
                 for net, scale in zip(self, scales.tolist(), strict=True)
             ]
         batch = first.read_batch(

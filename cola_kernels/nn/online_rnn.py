@@ -13,6 +13,7 @@ from cola_kernels.nn.arguments import Data, Form, check_state, make_batch, read_
 from cola_kernels.nn.base import OnlineModule, Result, master_dtype, public
 from cola_kernels.nn.first_look import FirstLook
 from cola_kernels.nn.recording import Recording, synaptic_operations
+from cola_kernels.nn.writes import Writes
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.ops.online.call import Request, check_models
 from cola_kernels.spec.checks import check_rate, one_of
@@ -55,7 +56,7 @@ class OnlineRNN(OnlineModule):
     docs/online-rnn.md describes each argument.
     """
 
-    derived = ("design", "settings", "form", "_first_look")
+    derived = ("design", "settings", "form", "_first_look", "_writes")
 
     stats: Tensor
     norms: Tensor
@@ -121,6 +122,7 @@ class OnlineRNN(OnlineModule):
         self._gain = None if config["gain"] is None else check_rate("gain", config["gain"])
         self.form = Form.of(design, bool(config["batch_first"]))
         self._first_look = FirstLook()
+        self._writes = Writes(design)
 
     def config(self) -> dict[str, Any]:
         names = ("input_size", "hidden_size", "output_size", "num_layers", "tokens", "loss", "sequence_loss")
@@ -146,7 +148,7 @@ class OnlineRNN(OnlineModule):
         """Runs all T steps, with their updates, in one launch. A call that raises changes nothing."""
         self.check_averaged()
         rate, schedule = (None, None) if lr is None else read_lr(lr)
-        model, batch_first = self.model(rate), self.form.batch_first
+        model, batch_first = self.model_for_learning(rate), self.form.batch_first
         unmasked = lengths is None and resets is None and step_weights is None and schedule is None
         if unmasked and targets is not None and return_outputs:
             short = calls.try_short(self.design, model, inputs, targets, state, batch_first, self.backend)
@@ -175,6 +177,18 @@ class OnlineRNN(OnlineModule):
         batch = self.read_batch(inputs, state, lengths=lengths, resets=resets)
         results = calls.infer(self.design, [model], batch, Request(self.backend, batch_first, False))
         return calls.as_given(results.outputs, batch_first), results.state
+
+    def predict(self, inputs: Data, *, lengths: Data | None = None) -> Tensor:
+        """Each sequence's answer, [B, K]. It is `pool` of the outputs, but skips those that are not needed."""
+        if self.design.loss.scores and self.sequence_loss == "all":
+            return self.pool(self(inputs, lengths=lengths)[0], lengths)
+        batch = self.read_batch(inputs, None, lengths=lengths)
+        request = Request(self.backend, self.batch_first, False, outputs=False)
+        state = calls.infer(self.design, [self.model()], batch, request).state
+        r = state[-1, STATE.index("r"), :, : self.design.layers[-1].outputs]
+        with torch.autocast(r.device.type, enabled=False):
+            answers = torch.addmm(self.readout[:, -1], r, self.readout[:, :-1].T)
+        return answers if batch.lengths is None else answers * (batch.lengths > 0)[:, None]
 
     def record(
         self, inputs: Data, state: Tensor | None = None, *, lengths: Data | None = None, resets: Data | None = None
@@ -236,6 +250,13 @@ class OnlineRNN(OnlineModule):
     def model(self, lr: float | None = None) -> Model:
         """The live tensors and the settings, as a back end takes them."""
         return Model(own_tensors(self), self.settings if lr is None else self.settings._replace(lr=lr), self._lr_ratios)
+
+    def model_for_learning(self, lr: float | None) -> Model:
+        """As `model`, after passing on what has been written into the weights to those that learn."""
+        model = self.model(lr)
+        if not torch.compiler.is_compiling():
+            self._writes.follow(model.tensors)
+        return model
 
     def read_batch(self, inputs: Data, state: Tensor | None, **arguments: Any) -> Batch:
         """A call's checked arguments. The keywords are those of `make_batch`."""

@@ -10,8 +10,8 @@ import numpy as np
 from cola_kernels.reference.network import Network
 
 SPAN_SHARE = 1 / 8  # the average spans this share of all updates so far,
-MOST_SPAN = 2000  # and at most this many, so that it follows a stream that drifts
-MOST_AGE = 16000  # the count of updates stops here, where it no longer changes anything
+MOST_SPAN = 10_000  # and at most this many, so that it follows a stream that drifts
+MOST_AGE = 80_000  # the count of updates stops here, where it no longer changes anything
 # The updates between two snapshots start at 1, grow by 1 in every WAIT_GROWTH, and stop at a prime, which few
 # streams share a period with.
 WAIT_GROWTH = 64
@@ -39,12 +39,12 @@ def snapshot_share(age: np.ndarray, waited: np.ndarray) -> float:
     return share
 
 
-def count_update(net: Network) -> bool:
-    """Follows each update whose lr is not 0. Returns whether it took a snapshot."""
+def count_update(net: Network) -> float:
+    """Follows each update whose lr is not 0. Returns the snapshot's share, or 0 if it took none."""
     share = snapshot_share(net.norm("age"), net.norm("waited")) if net.design.averaged else 0.0
     for name in _averaged(net):
         net.arrays[name] += share * (net.weights[name] - net.arrays[name])
-    return share > 0
+    return share
 
 
 def stop_learning(net: Network) -> None:

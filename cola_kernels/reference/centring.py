@@ -6,8 +6,7 @@ a layer that reads z - m and has the bias b + W m. Back in the layer's own weigh
 
 import numpy as np
 
-CENTRE_SHARE = 1 / 8  # how far m moves at each of the average's snapshots
-MOST_CENTRE = 32  # a snapshot's mean is clipped to this, so that an outlier is soon forgotten
+MOST_MOVE = 4  # a snapshot's distance from m is clipped to this, so that an outlier hardly moves it
 
 
 def centred(z: np.ndarray, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -19,6 +18,6 @@ def centred(z: np.ndarray, m: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return shifted, for_update
 
 
-def move_centre(m: np.ndarray, z: np.ndarray) -> None:
-    """`z` holds the scored rows."""
-    m += CENTRE_SHARE * (np.clip(z[:, : len(m)].mean(axis=0), -MOST_CENTRE, MOST_CENTRE) - m)
+def move_centre(m: np.ndarray, z: np.ndarray, share: float) -> None:
+    """m is averaged as the weights are, from the same snapshots. `z` holds the scored rows."""
+    m += share * np.clip(z[:, : len(m)].mean(axis=0) - m, -MOST_MOVE, MOST_MOVE)

@@ -105,6 +105,6 @@ def update(
         if not layer.cell.self_connections:
             np.fill_diagonal(W[:split], 0)
 
-    if lr and averaging.count_update(net):
-        for m, z in centres:
-            move_centre(m, z)
+    share = averaging.count_update(net) if lr else 0.0
+    for m, z in centres:
+        move_centre(m, z, share)

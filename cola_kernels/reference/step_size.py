@@ -11,6 +11,8 @@ from cola_kernels.reference.rule import EPS
 DECAY = 0.99
 # Below this error power the rate falls with the error. Otherwise a stuck sensor's tiny errors become full steps.
 QUIET_POWER = 0.01
+# The inputs' power counts as at least this share of the present step's. Their average lags behind a sudden surge.
+SURGE_SHARE = 0.5
 
 
 def move(average: np.ndarray, value: np.ndarray | float) -> np.ndarray:
@@ -37,5 +39,6 @@ class StepSize:
         return self._over_power(pre_norm, pre) / np.sqrt(v_i + EPS)
 
     def _over_power(self, norm: np.ndarray, inputs: np.ndarray) -> float:
-        power = move(norm, np.sum(inputs**2) / self.n) / self.mass
+        present = np.sum(inputs**2) / self.n
+        power = np.maximum(move(norm, present) / self.mass, SURGE_SHARE * present)
         return self.rate / (np.sqrt(self.n) * power)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Settings(NamedTuple):
-    lr: float = 0.015
+    lr: float = 0.012
     weight_decay: float = 2e-4
     readout_lr_ratio: float = 1.0
     readout_decay: float = 0.0  # kappa

@@ -10,7 +10,7 @@ namespace cola::COLA_ISA {
 
 // Counts one update in the norms. Returns how far the average now moves to the weights that learn: mostly 0.
 inline double snapshot_share(double* norms) {
-  constexpr double kSpanShare = 1.0 / 8, kMostSpan = 2000, kMostAge = 16000, kWaitGrowth = 64, kMostWait = 61;
+  constexpr double kSpanShare = 1.0 / 8, kMostSpan = 10000, kMostAge = 80000, kWaitGrowth = 64, kMostWait = 61;
   const double age = norms[kNormAge] = std::min(norms[kNormAge] + 1, kMostAge);
   const double waited = ++norms[kNormWaited];
   if (waited < std::min(1 + std::floor(age / kWaitGrowth), kMostWait)) return 0;

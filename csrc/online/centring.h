@@ -47,13 +47,13 @@ class Centre {
   }
 
   // At a snapshot, with the z that `apply` has left.
-  void move(const Feed<Real>& feed, Matrix<Real> z) {
-    constexpr Real kShare = 1.0 / 8, kMost = 32;
+  void move(const Feed<Real>& feed, Matrix<Real> z, Real share) {
+    constexpr Real kMostMove = 4;
     for (Index i = 0; i < size_; i += lanes) {
       V sum{};
       for (Index b = 0; b < feed.live; ++b) sum += feed.scored[b] ? load(z[b] + i) : V{};
-      const V m = load(m_ + i), mean = clip(m + sum / Real(feed.scored_count), kMost);
-      store(m_ + i, lane_index<Real>() < Bits<Real>(size_ - i) ? m + kShare * (mean - m) : V{});
+      const V m = load(m_ + i), moved = m + share * clip(sum / Real(feed.scored_count), kMostMove);
+      store(m_ + i, lane_index<Real>() < Bits<Real>(size_ - i) ? moved : V{});
     }
   }
 

@@ -112,7 +112,7 @@ class LayerWeights {
     main_.snapshot(scale, share);
     recurrent_.snapshot(scale, share);
     tokens_.snapshot(scale, share);
-    if (centre_) centre_.move(feed, main_.z());
+    if (centre_) centre_.move(feed, main_.z(), share);
   }
 
   bool within_limit() {

@@ -9,6 +9,7 @@ namespace cola::COLA_ISA {
 
 constexpr double kNormDecay = 0.99;
 constexpr double kQuietPower = 0.01;
+constexpr double kSurgeShare = 0.5;
 
 template <class Value, class Real = Value>
 COLA_INLINE Value move_norm(Value norm, Value value) {
@@ -58,7 +59,7 @@ class StepSize {
  private:
   double over_power(Index entry, double power) const {
     norms_[entry] = move_norm(norms_[entry], power * per_row_);
-    return rate_ * std::sqrt(per_row_) / (norms_[entry] * per_mass_);
+    return rate_ * std::sqrt(per_row_) / std::max(norms_[entry] * per_mass_, kSurgeShare * power * per_row_);
   }
 
   bool normalized_;

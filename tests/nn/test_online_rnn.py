@@ -164,7 +164,7 @@ def test_a_calls_lr_replaces_the_layers_for_that_call_only(backend):
     net = backend.net(4, 9, 3)
     data = make_data(net, 5, 2)
     assert_same_call(net, data | {"lr": 0.01}, data | {"lr": [0.01] * 5})
-    assert net.lr == 0.015
+    assert net.lr == 0.012
 
 
 def test_outputs_can_be_left_out(backend):
@@ -223,7 +223,7 @@ def test_learning_goes_on_after_a_copy_or_a_conversion(backend, convert):
 
 def test_defaults_are_attributes_and_weights_need_no_grad():
     net, spiking = ck.OnlineRNN(2, 3, 4), ck.OnlineRNN(2, 3, 4, cell="rlif", num_layers=2)
-    assert (net.lr, net.gain, net.mu_max, net.weight_decay, net.readout_decay) == (0.015, 0.8, 0.9, 2e-4, 0)
-    assert (spiking.lr, spiking.gain, spiking.readout_decay) == (0.08, 1, 0.9)
+    assert (net.lr, net.gain, net.mu_max, net.weight_decay, net.readout_decay) == (0.012, 0.8, 0.9, 2e-4, 0)
+    assert (spiking.lr, spiking.gain, spiking.readout_decay) == (0.04, 1, 0.9)
     assert (net.mu.shape, spiking.alpha.shape) == ((3,), (2, 3))
     assert not any(weight.requires_grad for weight in net.parameters())
