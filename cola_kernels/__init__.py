@@ -9,15 +9,21 @@ from cola_kernels.nn.convert import convert
 from cola_kernels.nn.egru import EGRU
 from cola_kernels.nn.ensemble import Ensemble
 from cola_kernels.nn.online_rnn import OnlineRNN
-from cola_kernels.nn.rnn import RNN
+from cola_kernels.nn.recurrent import Recurrent
+from cola_kernels.nn.rnn import GRU, LSTM, RNN
+from cola_kernels.nn.traces import Traces
 
 __all__ = [
     "EGRU",
+    "GRU",
+    "LSTM",
     "RNN",
     "ConvRNN",
     "Diagnosis",
     "Ensemble",
     "OnlineRNN",
+    "Recurrent",
+    "Traces",
     "cells",
     "convert",
     "diagnose",

@@ -79,10 +79,19 @@ def _online_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     return state | {"_buffers": tensors, "config": config}
 
 
+def _rnn_pickle(state: dict[str, Any]) -> dict[str, Any]:
+    state = {name: value for name, value in state.items() if name != "_unchecked"}
+    cell = {"cell": "ReLU" if state["nonlinearity"] == "relu" else "Tanh"}
+    rule = state.pop("_rule")
+    return state | {"cell": cell, "rule": rule, "settings": state["settings"]._asdict()}
+
+
 def upgrade_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     """From the `__dict__` of a format 1 module to what its `__getstate__` gives today."""
     if _is_a(module, "OnlineRNN"):
         return _online_pickle(module, state)
+    if _is_a(module, "RNN"):
+        return _rnn_pickle(state)
     raise TypeError(f"cannot read this pickle of a {type(module).__name__}")
 
 

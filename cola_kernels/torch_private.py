@@ -37,3 +37,18 @@ def version_of(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def in_autocast() -> bool:
+    """Whether autocast is on for any kind of device. Several times quicker than asking about one."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def apply_directly(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply` for an eager call, without the microseconds that it spends looking for torch.func's tensors."""
+    return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def outside_graphs(function: Any) -> Any:
+    """As torch.compiler.disable, but it imports the compiler only when the function is first called."""
+    return torch._disable_dynamo(function)

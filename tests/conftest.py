@@ -8,8 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from cola_kernels.cpu import online as cpu_online
-from cola_kernels.ops import rnn, signal
 from cola_kernels.ops.online import call as online
+from cola_kernels.ops.scan import direction
+from cola_kernels.ops.signal import operator as signal
 from tests.support import TRITON, Backend
 
 hypothesis.settings.register_profile(
@@ -88,5 +89,5 @@ def _poison_fresh_results(monkeypatch):
         return results
 
     monkeypatch.setattr(cpu_online, "POISON", True)
-    for module, name in (online, "allocate"), (rnn, "_allocate"), (rnn, "_allocate_grads"), (signal, "_allocate"):
+    for module, name in (online, "allocate"), (direction, "allocate_deltas"), (signal, "allocate"):
         monkeypatch.setattr(module, name, partial(poisoned, getattr(module, name)))

@@ -15,9 +15,8 @@ from cola_kernels.nn.time_loop import Call, Loop, within
 from cola_kernels.ops.backends import BACKENDS
 from cola_kernels.ops.online.faults import diverged
 from cola_kernels.reference import Settings
-from cola_kernels.scan_job import GAIN
 from cola_kernels.spec.checks import check_rate, check_size, one_of
-from cola_kernels.spec.design import Design, Layer
+from cola_kernels.spec.design import GAIN, Design, Layer
 from cola_kernels.spec.losses import LOSSES
 
 

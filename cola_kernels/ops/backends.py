@@ -2,15 +2,15 @@
 
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from cola_kernels.cpu import rnn as cpu_rnn
-from cola_kernels.ops import scan_oracle
 from cola_kernels.ops.host import OnHost, warn_once
-from cola_kernels.ops.rnn_products import Products
-from cola_kernels.scan_job import Passes
+from cola_kernels.ops.scan import oracle as scan_oracle
+from cola_kernels.ops.scan.products import Products
+from cola_kernels.spec.scan import Passes
 
 BACKENDS = ("auto", "triton", "cpp", "reference")
 OLDEST_GPU = (8, 0)  # the first with TF32 and bf16
@@ -60,10 +60,10 @@ def on_cpp(module: Any, device: torch.device) -> Any:
 
 @cache
 def pick_passes(backend: str, device: torch.device) -> Passes:
-    """The kernels behind `RNN` and `teaching_signal`."""
+    """The kernels behind the autograd layers and `teaching_signal`."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, expected one of {', '.join(map(repr, BACKENDS))}")
     backend = pick_backend(backend, device)
-    if backend == "cpp":
-        return on_cpp(cpu_rnn, device)
+    if backend == "cpp" and find_spec("cola_kernels.cpu.scan"):
+        return on_cpp(import_module("cola_kernels.cpu.scan"), device)
     return Products(import_module("cola_kernels.gpu.scan.scans") if backend == "triton" else scan_oracle)

@@ -47,4 +47,4 @@ def test_a_subclass_is_refused_and_nothing_changes():
 
 def test_a_model_with_nothing_to_swap_is_refused():
     with pytest.raises(ValueError, match=r"holds no nn\.RNN"):
-        ck.convert(nn.Sequential(nn.GRU(2, 2)))
+        ck.convert(nn.Sequential(nn.GRUCell(2, 2)))

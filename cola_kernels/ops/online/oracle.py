@@ -6,6 +6,7 @@ from torch import Tensor
 
 from cola_kernels import reference
 from cola_kernels.ops.online.faults import check_constants, check_values
+from cola_kernels.reference import window
 from cola_kernels.spec.design import Design
 from cola_kernels.spec.losses import LIMIT
 from cola_kernels.spec.online import BAD_INPUT, DIVERGED, OK, Batch, Faults, Model, Results
@@ -40,7 +41,8 @@ def run(design: Design, models: list[Model], batch: Batch, results: Results) -> 
         arrays = {spec.name: _array(model.tensors[spec.name]) for spec in design.tensors}
         net = reference.Network(design, arrays, model.settings, model.layer_lr_ratios)
         with np.errstate(all="ignore"):
-            ran = reference.run(net, state, reference.Sequences(**given, per_sequence=batch.per_sequence))
+            loop = window.run if learning and design.rule != "cola" else reference.run
+            ran = loop(net, state, reference.Sequences(**given, per_sequence=batch.per_sequence))
             faults.append(DIVERGED if learning and _diverged(net, ran.loss, results.state.dtype) else OK)
         for name, values in (ran._asdict() | {"state": state}).items():
             if (result := getattr(results, name)) is not None:

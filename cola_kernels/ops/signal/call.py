@@ -1,14 +1,14 @@
-"""`teaching_signal`: one step of the rule, for any cell."""
+"""The public function, which checks its arguments."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from cola_kernels.ops.backends import pick_passes
-from cola_kernels.reference import Settings
-from cola_kernels.scan_job import GAIN, PREV
+from cola_kernels.ops.signal import operator
+from cola_kernels.spec.design import GAIN
+from cola_kernels.spec.scan import PREV, Signal
+from cola_kernels.spec.settings import Settings
 from cola_kernels.torch_private import is_eager
 
 _DEFAULTS = Settings()
@@ -34,7 +34,7 @@ def teaching_signal(
     stats: [6, units], float32 or float64, changed in place: S, Q, alpha, SAC, SAA and mu. Start with zeros.
     prev: [4, rows, units], the last step's s, delta, slope and scored. None or zeros where a sequence starts.
     scored: [rows], true where the row has a loss at this step; all rows by default. The others get delta = 0.
-    mu_max: keep it below 1 / the largest slope.
+    mu_max: must be below 1 / the largest slope.
     out: like `prev` but other memory, to hold both results. s and slope may be its rows 0 and 2, which saves copies.
 
     The results have the type of `stats` and no gradient. A unit keeps its statistics if they would not be finite.
@@ -62,12 +62,14 @@ def teaching_signal(
         scored = _read("scored", scored, (rows,), torch.bool, device)
     if out is not None and _read("out", out, (len(PREV), rows, units), dtype, device) is not out:
         raise ValueError(f"out is {out.dtype} with strides {out.stride()}, expected contiguous {dtype} without grad")
-    arguments = s, slope, stats, prev, scored, rho_alpha, rho_mu, alpha_max, mu_max, backend
-    if is_eager(s):
-        delta, now = _allocate(s) if out is None else (out[1], out)
-        return _execute_into(delta, now, *arguments)
-    delta, now = operator(*arguments)
-    return (delta, now) if out is None else (out.copy_(now)[1], out)
+    if not is_eager(s):
+        delta, now = operator.operator(s, slope, stats, prev, scored, rho_alpha, rho_mu, alpha_max, mu_max, backend)
+        return (delta, now) if out is None else (out.copy_(now)[1], out)
+    delta, now = operator.allocate(s) if out is None else (out[1], out)
+    settings = Settings(rho_alpha=rho_alpha, rho_mu=rho_mu, alpha_max=alpha_max, mu_max=mu_max)
+    job = Signal(s=s, slope=slope, stats=stats, prev=prev, scored=scored, settings=settings, delta=delta, now=now)
+    operator.execute(job, backend)
+    return delta, now
 
 
 def _read(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -78,40 +80,3 @@ def _read(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype,
     if tensor.requires_grad:
         tensor = tensor.detach()
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
-
-
-def _allocate(s: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return s.new_empty(*s.shape), s.new_empty(len(PREV), *s.shape)
-
-
-def _execute_into(
-    delta: Tensor,
-    now: Tensor,
-    s: Tensor,
-    slope: Tensor,
-    stats: Tensor,
-    prev: Tensor | None,
-    scored: Tensor | None,
-    rho_alpha: float,
-    rho_mu: float,
-    alpha_max: float,
-    mu_max: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    passes = pick_passes(backend, s.device)
-    if s.numel():
-        settings = Settings(rho_alpha=rho_alpha, rho_mu=rho_mu, alpha_max=alpha_max, mu_max=mu_max)
-        passes.signal(s, slope, stats, prev, scored, settings, delta, now)
-        torch.autograd.graph.increment_version((stats, now))
-    return delta, now
-
-
-operator = torch.library.custom_op(
-    "cola_kernels::teaching_signal",
-    lambda *arguments: _execute_into(*_allocate(*arguments), *arguments),
-    mutates_args=("stats",),
-    schema="(Tensor s, Tensor slope, Tensor(a!) stats, Tensor? prev, Tensor? scored, float rho_alpha, float rho_mu, "
-    "float alpha_max, float mu_max, str backend) -> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_contiguous_strides,),
-)
-operator.register_fake(_allocate)

@@ -1,0 +1,1 @@
+"""One layer of an autograd layer, and the windows of `OnlineRNN`, on any back end's scans."""
