@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 
 #include "online/job.h"
 
@@ -13,7 +12,7 @@ inline double snapshot_share(double* norms) {
   constexpr double kSpanShare = 1.0 / 8, kMostSpan = 10000, kMostAge = 80000, kWaitGrowth = 64, kMostWait = 61;
   const double age = norms[kNormAge] = std::min(norms[kNormAge] + 1, kMostAge);
   const double waited = ++norms[kNormWaited];
-  if (waited < std::min(1 + std::floor(age / kWaitGrowth), kMostWait)) return 0;
+  if (waited < std::min<double>(1 + Index(age / kWaitGrowth), kMostWait)) return 0;
   norms[kNormWaited] = 0;
   return std::min(1.0, waited / std::clamp(kSpanShare * age, 1.0, kMostSpan));
 }

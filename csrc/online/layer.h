@@ -34,7 +34,8 @@ class Layer {
         kernel_(kernel),
         index_(index),
         width_(cell_.outputs * pitch),
-        taught_(trained || passes_down) {
+        taught_(trained || passes_down),
+        one_gain_(kernel.steady_gain && cell_.gates * cell_.outputs == 1 && !cell_.separate_sums) {
     const Index B = call.batch.B;
     for (Matrix<Real>* m : {&h_[0], &h_[1], &now_.s, &now_.delta, &now_.slope, &prev_.s, &prev_.delta, &prev_.slope}) {
       *m = space.matrix<Real>(B, width_);
@@ -106,7 +107,7 @@ class Layer {
     step.learning = taught_ && feed.scored_count;
     step.slope = now_.slope;
     step.gains = gains_;
-    weights.form_sums(feed, [&](Range panel, Matrix<Real> x, Matrix<Real> recurrent) {
+    weights.form_sums(feed, step.h, [&](Range panel, Matrix<Real> x, Matrix<Real> recurrent) {
       step.units = panel;
       step.x = x;
       step.recurrent = recurrent;
@@ -131,10 +132,14 @@ class Layer {
     if (cell_.rate_penalty) add_rate_penalty(feed);
     const Index live = feed.live;
     const Real* per_w = feed.per_w;
-    const bool one_gain = kernel_.steady_gain && cell_.gates * cell_.outputs == 1;
-    for (Index i = 0; i < width_; i += lanes) {
-      const Signal<Real> now = now_.column(i);
-      const V mu = load(stats_[kStatMu] + i);
+    const bool one_gain = one_gain_, tracks = trained && !cell_.stateless();
+    // Local copies, which the stores below cannot alias.
+    const Signal<Real> all_now = now_, prev = prev_;
+    const Matrix<Real> stats = stats_;
+    const Settings settings = call_.model.settings;
+    for (Index i = 0, end = width_; i < end; i += lanes) {
+      const Signal<Real> now = all_now.column(i);
+      const V mu = load(stats[kStatMu] + i);
       V power{};
       for (Index b = 0; b < live; ++b) {
         const V slope = load(now.slope[b]), s = slope * load(now.s[b]), delta = teaching_signal(s, slope, mu);
@@ -143,8 +148,7 @@ class Layer {
         power += (delta * per_w[b]) * (delta * per_w[b]);
       }
       if (one_gain) store(power_[0] + i, power * load(gains_[0] + i) * load(gains_[0] + i));
-      if (!trained || cell_.stateless()) continue;
-      track_loop_gain(stats_.from(0, i), now, prev_.column(i), feed.paired, feed.paired_count, call_.model.settings);
+      if (tracks) track_loop_gain(stats.from(0, i), now, prev.column(i), feed.paired, feed.paired_count, settings);
     }
     if (one_gain && !down.data) return;
 
@@ -162,11 +166,22 @@ class Layer {
     const double ratio = call_.model.layer_lr_ratios[index_];
     weights.decay(1 - call_.model.settings.weight_decay * ratio * sizes.rate());
     const UnitSteps<Real> steps = sizes.units<Real>(index_, pre_power, -ratio / weights.scale);
-    for_sums([&](Index i, int gate) COLA_LAMBDA {
-      const V step = steps(stats_[kStatSignal + gate] + i, load(power_[gate] + i));
-      write_signal(i, gate, false, step, feed.live);
-      if (cell_.separate_sums) write_signal(i, gate, true, step, feed.live);
-    });
+    const Index live = feed.live;
+    if (one_gain_) {
+      const Matrix<Real> change = weights.change(false), delta = now_.delta;
+      Real* norm = stats_[kStatSignal];
+      const Real *gain = gains_[0], *power = power_[0];
+      for (Index i = 0, end = pitch; i < end; i += lanes) {
+        const V factor = load(gain + i) * steps(norm + i, load(power + i));
+        for (Index b = 0; b < live; ++b) store(change[b] + i, factor * load(delta[b] + i));
+      }
+    } else {
+      for_sums([&](Index i, int gate) COLA_LAMBDA {
+        const V step = steps(stats_[kStatSignal + gate] + i, load(power_[gate] + i));
+        write_signal(i, gate, false, step, live);
+        if (cell_.separate_sums) write_signal(i, gate, true, step, live);
+      });
+    }
     weights.update(feed);
     std::swap(now_, prev_);
   }
@@ -264,7 +279,8 @@ class Layer {
   const CellSpec& cell_;
   const StepKernel<Real>& kernel_;
   const Index index_, width_;
-  const bool taught_;  // a gradient reaches it
+  const bool taught_;    // a gradient reaches it
+  const bool one_gain_;  // one number per unit turns delta into the gradient of its sum
   Matrix<Real> h_[2], state_, constants_, stats_, gains_;
   Signal<Real> now_, prev_;
   Matrix<Real> power_;  // per gate and unit, the sum of (d / w)^2 over this step's rows

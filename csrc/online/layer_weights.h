@@ -43,7 +43,7 @@ class LayerWeights {
     rows_ = call.batch.B;
     bias_input_ = space.take<Real>(rows_);
     const Index widest = (cell.gates == 1 ? kTileVectors : cell.gates) * lanes;
-    x_ = space.matrix<Real>(rows_, widest);
+    if (cell.gates > 1) x_ = space.matrix<Real>(rows_, widest);
     if (cell.separate_sums) recurrent_x_ = space.matrix<Real>(rows_, widest);
   }
 
@@ -65,19 +65,21 @@ class LayerWeights {
     for (Index b = 0; b < live; ++b) store(z[b] + main_.rows() - 1, Vec<Real>{1});
   }
 
-  // Calls done(units, x, recurrent x) for each panel, while its sums are in the cache.
+  // Calls done(units, x, recurrent x) for each panel, while its sums are in the cache. With one gate they are formed in
+  // `h`, so that the product hides the wait for lines that other threads have been reading.
   template <class Done>
-  COLA_INLINE void form_sums(const Feed<Real>& feed, Done done) {
+  COLA_INLINE void form_sums(const Feed<Real>& feed, Matrix<Real> h, Done done) {
     main_.start_product(feed.live);
     if (recurrent_) recurrent_.start_product(feed.live);
     for (Index p = 0; p < main_.panel_count(); ++p) {
-      main_.multiply(p, feed.live, scale, x_);
+      const Matrix<Real> x = x_.data ? x_ : h.from(0, main_.panel_units(p).first);
+      main_.multiply(p, feed.live, scale, x);
       if (recurrent_) recurrent_.multiply(p, feed.live, scale, recurrent_x_);
-      if (spec_.tokens) tokens_.forward(feed, x_, main_.panel_units(p), scale);
-      done(main_.panel_units(p), x_, recurrent_x_);
+      if (spec_.tokens) tokens_.forward(feed, x, main_.panel_units(p), scale);
+      done(main_.panel_units(p), x, recurrent_x_);
     }
     main_.finish_product();
-    recurrent_.finish_product();
+    if (recurrent_) recurrent_.finish_product();
   }
 
   // Centres z for the update, and returns the sum of |z|^2 over the scored rows. A token and its bias add 1 each.

@@ -82,8 +82,9 @@ class alignas(64) Worker {
 
   // Layers without memory need not run at a step whose outputs nobody reads.
   Index highest_needed() const {
+    if (needs_outputs() || results_.hidden) return design_.L - 1;
     const bool a_row_ends = feed_.length[feed_.live - 1] == feed_.t + 1;
-    return needs_outputs() || results_.hidden || a_row_ends ? design_.L - 1 : highest_with_memory_;
+    return a_row_ends ? design_.L - 1 : highest_with_memory_;
   }
 
   void read_step(Index t) {
