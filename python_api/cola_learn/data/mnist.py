@@ -44,6 +44,13 @@ def read_fashion_mnist(source: Path | None = None) -> Arrays:
     return read_mnist(source or download("fashion-mnist", FASHION_URL, FASHION_CHECKSUMS))
 
 
+def permuted(images: np.ndarray) -> np.ndarray:
+    """Each image with its pixels in the same shuffled order."""
+    # The legacy generator's stream is frozen, so a saved model always meets the same permutation.
+    order = np.random.RandomState(0).permutation(images[0].size)
+    return images.reshape(len(images), -1).take(order, axis=1).reshape(images.shape)
+
+
 def read_idx(file: File, axes: int) -> np.ndarray:
     header = 4 + 4 * axes
     if len(file.content) < header or file.content[:4] != bytes([0, 0, 8, axes]):

@@ -25,6 +25,33 @@ def delayed_xor(count: int, length: int, seed: int) -> tuple[np.ndarray, np.ndar
     return inputs, (signs[:, 0] != signs[:, 1]).astype(np.int64)
 
 
+def copy(count: int, delay: int, seed: int, symbols: int = 8, items: int = 5) -> tuple[np.ndarray, np.ndarray]:
+    """Ids [count, delay + 2 items]: the items, `delay` blanks, and a cue for each item. Targets: the items.
+
+    The symbols' ids come first, then the cue's, then the blank's.
+    """
+    targets = np.random.default_rng(seed).integers(symbols, size=(count, items))
+    inputs = np.full((count, delay + 2 * items), symbols + 1, np.uint8)
+    inputs[:, :items] = targets
+    inputs[:, -items:] = symbols
+    return inputs, targets
+
+
+def evidence(count: int, length: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Spikes [count, length, 40], after the task of Bellec et al. (2020). The class: which side had more of 7 cues?
+
+    A cue lasts 4 steps, on the left or the right 10 channels, and one starts every 6 steps. The third 10 channels are
+    noise, and the fourth fire in the last 10 steps, to ask for the answer.
+    """
+    rng = np.random.default_rng(seed)
+    sides, spikes = rng.integers(2, size=(count, 7)), np.zeros((count, length, 4, 10), np.uint8)
+    for cue in range(7):
+        spikes[np.arange(count), 6 * cue : 6 * cue + 4, sides[:, cue]] = rng.random((count, 4, 10)) < 0.4
+    spikes[:, :, 2] = rng.integers(20, size=(count, length, 10), dtype=np.uint8) == 0
+    spikes[:, -10:, 3] = rng.random((count, 10, 10)) < 0.4
+    return spikes.reshape(count, length, 40), (sides.sum(1) > 3).astype(np.int64)
+
+
 def lorenz(steps: int, dt: float = 0.02, settle: int = 1000) -> np.ndarray:
     """[steps, 3]: the Lorenz system (10, 28, 8/3) by RK4, after `settle` steps. Each coordinate is standardised."""
 

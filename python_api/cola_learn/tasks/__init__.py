@@ -7,8 +7,11 @@ from cola_learn.tasks.task import Problem, Source, Task
 _TABLE = [
     synthetic.ADDING,
     synthetic.DELAYED_XOR,
+    synthetic.COPY,
+    synthetic.EVIDENCE,
     synthetic.LORENZ,
     rows.ROW_MNIST,
+    rows.PSMNIST,
     rows.ROW_CIFAR10,
     rows.HAR,
     text.PTB_CHAR,

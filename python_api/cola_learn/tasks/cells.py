@@ -13,7 +13,7 @@ from cola_kernels.spec.checks import one_of
 from cola_learn.data.event_formats import CIFAR_ORIGINAL
 from cola_learn.data.events import EVENT_SETS, read_counts
 from cola_learn.data.files import Arrays
-from cola_learn.data.mnist import read_fashion_mnist, read_mnist
+from cola_learn.data.mnist import permuted, read_fashion_mnist, read_mnist
 from cola_learn.data.npz import read_npz
 from cola_learn.tasks.task import SCALING_SAMPLE, Problem, Recipe, Source, Standardise, Task, online_rnn
 from cola_learn.training import Plan, Sequences
@@ -128,9 +128,7 @@ def stills(arrays: Arrays, source: Source, permute: bool = False) -> Problem:
         raise ValueError(f'cell is {source.recipe.cell!r}, expected "conv": this task shows whole images')
     x_train, y_train, x_test, y_test = arrays
     if permute:
-        # The legacy generator's stream is frozen, so a saved model always meets the same permutation.
-        order = np.random.RandomState(0).permutation(x_train[0].size)
-        x_train, x_test = (x.reshape(len(x), -1).take(order, axis=1).reshape(x.shape) for x in (x_train, x_test))
+        x_train, x_test = permuted(x_train), permuted(x_test)
     arrays = Arrays(x_train[:, None, None], y_train, x_test[:, None, None], y_test)
     return problem_of(arrays, source, {"output_size": int(max(y_train.max(), y_test.max())) + 1}, kind=Stills)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cola_learn.data.cifar import read_cifar10
 from cola_learn.data.har import read_har
-from cola_learn.data.mnist import read_mnist
+from cola_learn.data.mnist import permuted, read_mnist
 from cola_learn.data.npz import read_npz
 from cola_learn.tasks.task import Problem, Recipe, Source, Task, classification
 
@@ -13,6 +13,12 @@ from cola_learn.tasks.task import Problem, Recipe, Source, Task, classification
 def load_cifar10(source: Source) -> Problem:
     x_train, y_train, x_test, y_test = read_cifar10(source.path)
     return classification((x_train.reshape(-1, 32, 96), y_train, x_test.reshape(-1, 32, 96), y_test), source)
+
+
+def load_psmnist(source: Source) -> Problem:
+    x_train, y_train, x_test, y_test = read_mnist(source.path)
+    x_train, x_test = (permuted(images).reshape(len(images), -1, 1) for images in (x_train, x_test))
+    return classification((x_train, y_train, x_test, y_test), source)
 
 
 def har_file(path: Path | None) -> Path | None:
@@ -33,6 +39,12 @@ ROW_MNIST = Task(
     "Classify MNIST digits, one row of 28 pixels a step.",
     lambda source: classification(read_mnist(source.path), source),
     Recipe(lr=0.05, gain=0.5),
+)
+PSMNIST = Task(
+    "psmnist",
+    "Classify MNIST digits, one pixel a step in a shuffled order: 784 steps.",
+    load_psmnist,
+    Recipe(256, cell="lru", sequence_loss="last"),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(

@@ -14,6 +14,7 @@ from cola_kernels.nn.pooling import sequence_weights
 from cola_learn.training.loop import Call, Plan, checksum_of, first_layer, gather
 
 MOST_ROWS_TO_PREDICT = 256
+LEAST_UNPACKED_STEPS = 200  # a batch of sequences this long hides Python's share by itself
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,21 @@ class Sequences:
 
     def padded(self) -> Tensor:
         """[longest, N, ...]. A shorter sequence repeats its last step."""
-        offsets = np.minimum(np.arange(self.lengths.max()), self.lengths[:, None] - 1)
+        longest = int(self.lengths.max())
+        if self._ragged_lengths() is None and not (self.starts % longest).any() and len(self.steps) % longest == 0:
+            whole = self.steps.unflatten(0, (-1, longest))  # one copy for each sequence, and not one for each step
+            inputs = whole.index_select(0, torch.from_numpy(self.starts // longest).to(whole.device)).transpose(0, 1)
+            return self.prepare(inputs) if self.prepare else inputs
+        offsets = np.minimum(np.arange(longest), self.lengths[:, None] - 1)
         return self._inputs(self.starts[:, None] + offsets)
+
+    def batch(self) -> dict[str, Any]:
+        """Arguments for one `learn` call with a row for each sequence."""
+        return {"inputs": self.padded(), "targets": self.targets, "lengths": self._ragged_lengths()}
+
+    def answers(self, layer: Any, outputs: Tensor) -> Tensor:
+        """From the layer's outputs for `padded()`."""
+        return layer.pool(outputs, self._ragged_lengths())
 
     def packed(self, rows: int, ramp: bool) -> dict[str, Any]:
         """Arguments for one `learn` call that runs the sequences end to end, in order, cut into rows of like length."""
@@ -103,9 +117,12 @@ class Sequences:
         return arguments
 
     def calls(self, layer: Any, plan: Plan, skip: int) -> Iterator[Call]:
-        """An OnlineRNN gets many batches to a call. Any other layer gets one, and weighs the steps in its own way."""
-        rows, pack = min(plan.batch_size, -(-len(self) // plan.ranks)), isinstance(layer, ck.OnlineRNN)
-        batches = max(1, round(plan.steps_per_call(rows, self.steps) / self.lengths.mean())) if pack else 1
+        """An OnlineRNN gets many batches of short sequences in one call, and other layers one batch."""
+        rows = min(plan.batch_size, -(-len(self) // plan.ranks))
+        batches = max(1, round(plan.steps_per_call(rows, self.steps) / self.lengths.mean()))
+        long_and_even = self._ragged_lengths() is None and self.lengths[0] >= LEAST_UNPACKED_STEPS
+        pack = isinstance(layer, ck.OnlineRNN) and self.one_target and not long_and_even
+        batches = batches if pack else 1
         total = plan.ranks * max(1, round(plan.epochs * len(self) / plan.ranks))
         seen = 0
         for number, order in enumerate(shuffled(len(self), total, batches * rows * plan.ranks, plan.seed)):
@@ -113,10 +130,7 @@ class Sequences:
             if number < skip:
                 continue
             part = self[order[plan.rank :: plan.ranks]]
-            if pack:
-                arguments = part.packed(rows, ramp=layer.cell == "tanh")
-            else:
-                arguments = {"inputs": part.padded(), "targets": part.targets, "lengths": part._ragged_lengths()}
+            arguments = part.packed(rows, ramp=layer.cell == "tanh") if pack else part.batch()
             yield Call(arguments, len(arguments["inputs"]), seen / total)
 
     def predict(self, net: Any) -> Tensor:
@@ -125,10 +139,9 @@ class Sequences:
         while start < len(self):
             fitting = Plan(1, 1).steps_per_call(self.lengths[order[start]], self.steps)
             part = self[order[start : start + np.clip(fitting, 16, MOST_ROWS_TO_PREDICT)]]
-            lengths = part._ragged_lengths()
             with torch.no_grad():
-                outputs, _ = net(part.padded(), lengths=lengths)
-            pooled.append(first_layer(net).pool(outputs, lengths).cpu())
+                outputs, _ = net(part.padded(), lengths=part._ragged_lengths())
+            pooled.append(part.answers(first_layer(net), outputs).cpu())
             start += len(part)
         return torch.cat(pooled, dim=-2)[..., np.argsort(order), :]
 

@@ -62,6 +62,7 @@ class Stream:
         rows = plan.batch_size * plan.ranks
         starts = np.arange(plan.rank, rows, plan.ranks) * len(self) // rows
         total, size = max(1, round(plan.epochs * len(self) / rows)), plan.steps_per_call(len(starts), self.inputs)
+        size += -size % getattr(layer, "window", 1)  # a call's end would cut a window short
         for first in range(skip * size, total, size):
             steps = min(size, total - first)
             inputs, targets = self.window(starts + first, steps)
