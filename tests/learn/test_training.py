@@ -24,11 +24,11 @@ def assert_same_weights(net, other):
         assert_close(tensor, other.state_dict()[name], 1e-9, name)
 
 
-@pytest.mark.parametrize(("cell", "loss"), [("tanh", "cross_entropy"), ("tanh", "mse"), ("rlif", "cross_entropy")])
-def test_a_packed_call_equals_one_call_for_each_batch(cell, loss):
+@pytest.mark.parametrize("options", [{}, {"loss": "mse"}, {"cell": "rlif"}, {"sequence_loss": "last", "mu_max": 0}])
+def test_a_packed_call_equals_one_call_for_each_batch(options):
     x, y = labelled([45] * 6)
-    x, y = np.stack(x), np.eye(4)[y] if loss == "mse" else y
-    net = make_net(3, 8, 4, cell=cell, loss=loss)
+    x, y = np.stack(x), np.eye(4)[y] if "loss" in options else y
+    net = make_net(3, 8, 4, **options)
     plain = copy.deepcopy(net)
     fit(net, Sequences.of(x, y), Plan(1, 2, final_lr=1))
     for batch in next(shuffled(6, 6, 6, seed=0)).reshape(2, 3).T:
@@ -39,7 +39,7 @@ def test_a_packed_call_equals_one_call_for_each_batch(cell, loss):
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_packing_keeps_every_ragged_sequence_whole_with_its_label_and_weights(rows):
     x, y = labelled([1, 7, 60, 2, 2, 9, 1, 13])
-    call = Sequences.of(x, y).packed(rows, ramp=True)
+    call = Sequences.of(x, y).packed(rows, make_net(3, 8, 4))
     live = np.arange(len(call["inputs"])) < (np.array([95]) if rows == 1 else call["lengths"])[:, None]
     inputs, targets, weights, resets = (
         np.asarray(call[name]).swapaxes(0, 1)[live] for name in ("inputs", "targets", "step_weights", "resets")

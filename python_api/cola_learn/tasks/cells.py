@@ -46,8 +46,6 @@ def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = 
         raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: a ConvRNN cannot be stacked")
     layer, options = dict(problem.layer), recipe.settings() | placement
     D, K = layer.pop("input_size"), layer.pop("output_size")
-    if recipe.cell == "egru":
-        return ck.EGRU(D, recipe.hidden_size, K, **layer, **options)
     return ck.ConvRNN(D, recipe.hidden_size, K, encoder=widths, **layer, **options)
 
 

@@ -16,6 +16,7 @@ from cola_learn.tasks.recipe import Recipe
 from cola_learn.training import Dataset, Sequences
 
 VALIDATION_SHARE = 0.1
+FALLING_RATE_FACTOR = 8 / 3  # a rate that falls to 0 may start above the layer's own, which suits a constant one
 STREAM_MEMORY = 16  # steps
 SCALING_SAMPLE = 2**22  # values
 
@@ -63,7 +64,10 @@ def online_rnn(problem: Problem, recipe: Recipe, **placement: Any) -> Any:
     if recipe.sequence_loss and not problem.train.one_target:
         raise ValueError("--sequence-loss is for one target to a sequence, and this task has one at many steps")
     sizes: dict[str, Any] = {"hidden_size": recipe.hidden_size, "num_layers": layers}
-    return ck.OnlineRNN(**problem.layer, **sizes, cell=cell, **recipe.settings(), **placement)
+    net = ck.OnlineRNN(**problem.layer, **sizes, cell=cell, **recipe.settings(), **placement)
+    if recipe.lr is None and net.update == "normalized" and not entry.sparse:
+        net.lr = round(FALLING_RATE_FACTOR * net.lr, 4)
+    return net
 
 
 def _memory(problem: Problem, recipe: Recipe) -> float:

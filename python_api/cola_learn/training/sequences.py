@@ -10,7 +10,6 @@ from torch import Tensor
 
 import cola_kernels as ck
 from cola_kernels.nn.arguments import as_tensor
-from cola_kernels.nn.pooling import sequence_weights
 from cola_learn.training.loop import Call, Plan, checksum_of, first_layer, gather
 
 MOST_ROWS_TO_PREDICT = 256
@@ -90,7 +89,7 @@ class Sequences:
         """From the layer's outputs for `padded()`."""
         return layer.pool(outputs, self._ragged_lengths())
 
-    def packed(self, rows: int, ramp: bool) -> dict[str, Any]:
+    def packed(self, rows: int, layer: Any) -> dict[str, Any]:
         """Arguments for one `learn` call that runs the sequences end to end, in order, cut into rows of like length."""
         begins = self.lengths.cumsum() - self.lengths
         row = (2 * begins + self.lengths) * rows // (2 * self.lengths.sum())  # where each one's middle falls
@@ -111,9 +110,9 @@ class Sequences:
             "resets": (t == 0).T,
             "lengths": None if row_lengths.min() == shape[1] else row_lengths,
         }
-        if ramp:
-            first = sequence_weights(1, torch.from_numpy(self.lengths), ramp=True, classes=self.targets.ndim == 1)
-            arguments["step_weights"] = (per_step(first[0].numpy()) * (t + 1)).T
+        lengths, which = np.unique(self.lengths, return_inverse=True)
+        weights = layer.sequence_weights(int(lengths[-1]), torch.from_numpy(lengths)).numpy().T
+        arguments["step_weights"] = weights[per_step(which), np.minimum(t, lengths[-1] - 1)].T
         return arguments
 
     def calls(self, layer: Any, plan: Plan, skip: int) -> Iterator[Call]:
@@ -130,7 +129,7 @@ class Sequences:
             if number < skip:
                 continue
             part = self[order[plan.rank :: plan.ranks]]
-            arguments = part.packed(rows, ramp=layer.cell == "tanh") if pack else part.batch()
+            arguments = part.packed(rows, layer) if pack else part.batch()
             yield Call(arguments, len(arguments["inputs"]), seen / total)
 
     def predict(self, net: Any) -> Tensor:
