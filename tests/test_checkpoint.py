@@ -190,7 +190,7 @@ def test_a_device_is_never_replaced_by_a_checkpoint(tmp_path):
 
 
 def test_no_kind_of_model_imports_the_compiler_to_be_loaded_or_saved(tmp_path):
-    for cell in ck.cells.NAMES if hasattr(ck.OnlineRNN(1, 2, 3), "rule") else ():
+    for cell in ck.cells.NAMES:
         ck.save(ck.OnlineRNN(2, 4, 2, cell=cell), tmp_path / f"{cell}.safetensors")
     files = [*tmp_path.iterdir(), *Path(__file__).with_name("checkpoints").glob("*/*.safetensors")]
     code = (

@@ -19,7 +19,7 @@ def train_and_evaluate(command, task, data, folder, *options):
     [
         ("n-mnist", event_files.n_mnist, ck.OnlineRNN),
         ("shd", event_files.shd, ck.OnlineRNN),
-        ("dvs-gesture", event_files.ibm_gesture, ck.EGRU),
+        ("dvs-gesture", event_files.ibm_gesture, ck.OnlineRNN),
         ("dvs-cifar10", event_files.cifar_aedat2, ck.ConvRNN),
     ],
 )
@@ -68,8 +68,8 @@ def test_real_targets_are_fitted_in_units_of_their_deviation(command, tmp_path):
     ("options", "message"),
     [
         (("--cell", "conv"), "expects frames [N, T, C, Y, X]"),
-        (("--cell", "egru", "--layers", 2), "num_layers is 2, expected 1"),
-        (("--cell", "lsmt"), "'egru', 'conv'"),
+        (("--cell", "lstm", "--rule", "cola"), "COLA has no teaching signal for the LSTM"),
+        (("--cell", "lsmt"), "'lru', 'conv'"),
     ],
 )
 def test_a_cell_that_does_not_fit_is_refused(command, options, message, tmp_path):

@@ -30,6 +30,15 @@ def test_adding_is_learnt_without_the_optional_packages():
     assert result["score"] < 0.004 and result["backend"] == "cpp" and "100%" in run.stderr
 
 
+@pytest.mark.parametrize(
+    "task",
+    [("copy",), pytest.param(("delayed-xor", "--length", 200), marks=pytest.mark.full)],
+    ids=lambda task: task[0],
+)
+def test_a_long_delay_is_bridged(command, task):
+    assert command.result("train", *task)["score"] > 0.99
+
+
 def test_lorenz_is_learnt(command):
     assert command.result("train", "lorenz")["score"] < 0.001
 
@@ -135,12 +144,11 @@ def test_a_task_that_makes_its_own_data_refuses_other_data(command, digits):
 
 def test_the_tasks_rate_and_gain_give_way_when_they_do_not_suit_the_options(command, digits):
     usual, small, spiking = (
-        command.result("train", "row-mnist", "--data", digits, "--epochs", 0.1, *options)
+        command.result("train", "row-mnist", "--data", digits, "--epochs", 0.1, "--rule", "cola", *options)
         for options in ((), ("--batch-size", 16), ("--cell", "rlif"))
     )
-    layer = ck.OnlineRNN(1, 1, 1, cell="rlif")
     assert (small["lr"], small["gain"]) == (usual["lr"] / 2, usual["gain"])
-    assert (spiking["lr"], spiking["gain"]) == (layer.lr, layer.gain)
+    assert (spiking["lr"], spiking["gain"]) == (0.08, ck.cells.LIF.default_gain)
 
 
 def test_evaluate_names_a_file_that_it_cannot_score(command, story, tmp_path):

@@ -227,6 +227,19 @@ def test_delayed_xor_compares_the_first_sign_with_the_last():
     np.testing.assert_array_equal(y, x[:, 0, 0] * x[:, -1, 0] < 0)
 
 
+def test_copy_shows_its_items_then_blanks_then_a_cue_for_each():
+    x, y = synthetic.copy(50, 7, 0)
+    np.testing.assert_array_equal(x, np.hstack([y, np.full((50, 7), 9), np.full((50, 5), 8)]))
+    assert set(y.ravel()) == set(range(8))
+
+
+def test_evidence_asks_which_side_had_more_cues():
+    x, y = synthetic.evidence(200, 100, 0)
+    cues = x[:, :42, :20].reshape(200, 7, 6, 2, 10).any((2, 4))
+    assert (cues.sum(2) == 1).all() and not x[:, 42:, :20].any() and not x[:, :90, 30:].any()
+    np.testing.assert_array_equal(y, cues[..., 1].sum(1) > 3)
+
+
 def test_lorenz_follows_scipys_solution():
     def slope(time, p):
         return 10 * (p[1] - p[0]), p[0] * (28 - p[2]) - p[1], p[0] * p[1] - 8 / 3 * p[2]

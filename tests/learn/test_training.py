@@ -6,6 +6,7 @@ import torch
 
 import cola_kernels as ck
 from cola_learn.training import Plan, Sequences, Stream, fit, train
+from cola_learn.training.packing import Packing
 from cola_learn.training.sequences import shuffled
 from tests.support import assert_close
 
@@ -39,7 +40,9 @@ def test_a_packed_call_equals_one_call_for_each_batch(options):
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_packing_keeps_every_ragged_sequence_whole_with_its_label_and_weights(rows):
     x, y = labelled([1, 7, 60, 2, 2, 9, 1, 13])
-    call = Sequences.of(x, y).packed(rows, make_net(3, 8, 4))
+    data = Sequences.of(x, y)
+    packing = Packing(data.lengths, rows)
+    call = data.packed(packing, make_net(3, 8, 4), 0, packing.steps)
     live = np.arange(len(call["inputs"])) < (np.array([95]) if rows == 1 else call["lengths"])[:, None]
     inputs, targets, weights, resets = (
         np.asarray(call[name]).swapaxes(0, 1)[live] for name in ("inputs", "targets", "step_weights", "resets")
@@ -85,10 +88,10 @@ def test_a_streams_score_counts_each_step_once(monkeypatch):
     assert Stream.next_step(tokens.numpy()).score(net) == pytest.approx(expected.item())
 
 
-@pytest.mark.parametrize("kind", ["sequences", "stream"])
+@pytest.mark.parametrize("kind", ["sequences", "long sequences", "stream"])
 def test_training_goes_on_from_any_progress_to_the_same_weights(kind):
-    x, y = labelled([5, 3, 8, 2] * 3)
-    data = Sequences.of(x, y) if kind == "sequences" else Stream(torch.randn(50, 3), torch.randint(4, (50,)))
+    x, y = labelled([5, 3, 8, 2] * 3 if kind == "sequences" else [50, 41, 33])
+    data = Sequences.of(x, y) if kind != "stream" else Stream(torch.randn(50, 3), torch.randint(4, (50,)))
     net, plan = make_net(3, 8, 4), Plan(2, 2, call_steps=10)
     whole = copy.deepcopy(net)
     expected, calls = fit(whole, data, plan), train(net, data, plan)
@@ -115,3 +118,17 @@ def test_ranks_share_out_the_data_in_the_same_number_of_calls():
     assert [call.done for call in ranks[0]] == [call.done for call in ranks[1]]
     seen = torch.cat([call.arguments["inputs"].flatten() for calls in ranks for call in calls])
     assert sorted(seen.tolist()) == list(range(22))
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": "mse"}, {"cell": "gru", "rule": "eprop", "sequence_loss": "last"}])
+def test_long_sequences_are_learnt_and_predicted_in_stretches_with_the_same_result(options, monkeypatch):
+    x, y = labelled([90, 64, 7, 81])
+    data, net = Sequences.of(x, np.eye(4)[y] if "loss" in options else y), make_net(3, 8, 4, **options)
+    whole = copy.deepcopy(net)
+    fit(whole, data, Plan(1, 4, final_lr=1))
+    expected = data.predict(whole)
+    monkeypatch.setattr("cola_learn.training.loop.MOST_ROW_STEPS", 40)
+    assert max(call.steps for call in data.calls(net, Plan(1, 4), 0)) < 30
+    fit(net, data, Plan(1, 4, final_lr=1))
+    assert_same_weights(net, whole)
+    assert_close(data.predict(net), expected, 1e-9)

@@ -89,5 +89,5 @@ def _lines(result: dict[str, Any]) -> list[str]:
         *lines,
         common.score_line(("mean " if lines else "") + result["split"], metric, result["score"]),
         f"{result['steps']:,} steps in {result['seconds']:.2f} s: {result['steps_per_second']:,.0f} steps per second "
-        f"({result['cell']} by {result['rule']}, {result['backend']} on {result['device']})",
+        f"({result['cell']} by {result['rule'] or 'least squares'}, {result['backend']} on {result['device']})",
     ]

@@ -66,16 +66,18 @@ def run_task(task: Task, recipe: Recipe, run: Run) -> dict[str, Any]:
 
     steps = run.place.ranks * sum(each.progress.steps for each in runs)
     seconds = sum(each.progress.seconds for each in runs)
+    net, device = runs[0].net, run.place.device
+    backend, device = getattr(net, "runs_on", (pick_backend(run.backend, torch.device(device)), device))
     return result | {
         "ranks": run.place.ranks,
         "steps": steps,
         "seconds": seconds,
         "steps_per_second": steps / seconds,
-        "backend": pick_backend(run.backend, torch.device(run.place.device)),
-        "device": run.place.device,
+        "backend": backend,
+        "device": device,
         **asdict(recipe),
-        **{name: getattr(runs[0].net, name, None) for name in LAYER_DEFAULTS},
-        "rule": recipe.rule_in_use,
+        **{name: getattr(net, name, None) for name in LAYER_DEFAULTS},
+        "rule": None if hasattr(net, "fit_all") else recipe.rule_in_use,
     }
 
 

@@ -44,7 +44,7 @@ PSMNIST = Task(
     "psmnist",
     "Classify MNIST digits, one pixel a step in a shuffled order: 784 steps.",
     load_psmnist,
-    Recipe(256, cell="lru", sequence_loss="last"),
+    Recipe(256, 2, "lru", sequence_loss="last", epochs=8, lr=0.8),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(

@@ -66,14 +66,13 @@ ADDING = Task(
     "adding",
     "Add the two marked values in a sequence. Needs no data.",
     load_adding,
-    Recipe(32, cell="gru", rule="eprop", window=16, sequence_loss="last", epochs=1, batch_size=16, lr=0.02, length=50),
-    others=(Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),),
+    Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),
 )
 DELAYED_XOR = Task(
     "delayed-xor",
     "Say whether a sequence's first and last steps differ in sign: long memory, no early signal. Needs no data.",
     load_delayed_xor,
-    Recipe(128, cell="lru", sequence_loss="last", epochs=1, batch_size=32, length=20),
+    Recipe(256, cell="lru", sequence_loss="last", epochs=3, batch_size=32, lr=1.5, length=20),
     others=(Recipe(64, epochs=1, length=20),),
 )
 COPY = Task(

@@ -11,12 +11,14 @@ from torch import Tensor
 
 import cola_kernels as ck
 from cola_kernels import cells
+from cola_kernels.nn.blueprint import LAST_STEP_LR_FACTOR
 from cola_kernels.spec.checks import one_of
 from cola_learn.tasks.recipe import Recipe
 from cola_learn.training import Dataset, Sequences
 
 VALIDATION_SHARE = 0.1
-FALLING_RATE_FACTOR = 8 / 3  # a rate that falls to 0 may start above the layer's own, which suits a constant one
+# COLA's first rates. One that falls to 0 may start above the layer's own, which is meant to stay constant.
+FALLING_RATES = {"tanh": 0.04, "lru": 0.04, "rlif": 0.08, "radlif": 0.08, "egru": 0.05}
 STREAM_MEMORY = 16  # steps
 SCALING_SAMPLE = 2**22  # values
 
@@ -65,8 +67,11 @@ def online_rnn(problem: Problem, recipe: Recipe, **placement: Any) -> Any:
         raise ValueError("--sequence-loss is for one target to a sequence, and this task has one at many steps")
     sizes: dict[str, Any] = {"hidden_size": recipe.hidden_size, "num_layers": layers}
     net = ck.OnlineRNN(**problem.layer, **sizes, cell=cell, **recipe.settings(), **placement)
-    if recipe.lr is None and net.update == "normalized" and not entry.sparse:
-        net.lr = round(FALLING_RATE_FACTOR * net.lr, 4)
+    if net.update == "normalized":
+        if recipe.lr is None:
+            net.lr = FALLING_RATES[recipe.cell] * (LAST_STEP_LR_FACTOR if net.sequence_loss == "last" else 1)
+        if recipe.readout_lr_ratio is None and recipe.cell == "egru":
+            net.readout_lr_ratio = 3
     return net
 
 

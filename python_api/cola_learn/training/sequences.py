@@ -11,6 +11,7 @@ from torch import Tensor
 import cola_kernels as ck
 from cola_kernels.nn.arguments import as_tensor
 from cola_learn.training.loop import Call, Plan, checksum_of, first_layer, gather
+from cola_learn.training.packing import Packing, step_weights
 
 MOST_ROWS_TO_PREDICT = 256
 LEAST_UNPACKED_STEPS = 200  # a batch of sequences this long hides Python's share by itself
@@ -85,64 +86,77 @@ class Sequences:
         """Arguments for one `learn` call with a row for each sequence."""
         return {"inputs": self.padded(), "targets": self.targets, "lengths": self._ragged_lengths()}
 
-    def answers(self, layer: Any, outputs: Tensor) -> Tensor:
-        """From the layer's outputs for `padded()`."""
-        return layer.pool(outputs, self._ragged_lengths())
-
-    def packed(self, rows: int, layer: Any) -> dict[str, Any]:
-        """Arguments for one `learn` call that runs the sequences end to end, in order, cut into rows of like length."""
-        begins = self.lengths.cumsum() - self.lengths
-        row = (2 * begins + self.lengths) * rows // (2 * self.lengths.sum())  # where each one's middle falls
-        row_lengths = np.bincount(row, self.lengths, rows).astype(int)
-        shape = rows, row_lengths.max()
-        # A row's last sequence also covers the row's padding, which `lengths` then hides.
-        spans, last = self.lengths.copy(), np.flatnonzero(np.diff(row, append=rows))
-        spans[last] += shape[1] - row_lengths[row[last]]
-        shape, row_lengths = (len(last), shape[1]), row_lengths[row[last]]
-
-        def per_step(values: np.ndarray) -> np.ndarray:
-            return values.repeat(spans, axis=0).reshape(*shape, *values.shape[1:])
-
-        t = np.arange(shape[0] * shape[1]).reshape(shape) - per_step(spans.cumsum() - spans)
-        arguments = {
-            "inputs": self._inputs(np.minimum(per_step(self.starts) + t, len(self.steps) - 1)),
-            "targets": per_step(self.targets).swapaxes(0, 1),
+    def packed(self, packing: Packing, layer: Any, start: int, stop: int) -> dict[str, Any]:
+        """Arguments for one `learn` call, which runs the steps start to stop of the packing's rows."""
+        which, t, lengths = packing.stretch(start, stop)
+        return {
+            "inputs": self._inputs(np.minimum(self.starts[which] + t, len(self.steps) - 1)),
+            "targets": self.targets.take(which, axis=0).swapaxes(0, 1),
             "resets": (t == 0).T,
-            "lengths": None if row_lengths.min() == shape[1] else row_lengths,
+            "lengths": lengths,
+            "step_weights": step_weights(layer, self.lengths, which, t).T,
         }
-        lengths, which = np.unique(self.lengths, return_inverse=True)
-        weights = layer.sequence_weights(int(lengths[-1]), torch.from_numpy(lengths)).numpy().T
-        arguments["step_weights"] = weights[per_step(which), np.minimum(t, lengths[-1] - 1)].T
-        return arguments
 
     def calls(self, layer: Any, plan: Plan, skip: int) -> Iterator[Call]:
-        """An OnlineRNN gets many batches of short sequences in one call, and other layers one batch."""
-        rows = min(plan.batch_size, -(-len(self) // plan.ranks))
-        batches = max(1, round(plan.steps_per_call(rows, self.steps) / self.lengths.mean()))
-        long_and_even = self._ragged_lengths() is None and self.lengths[0] >= LEAST_UNPACKED_STEPS
-        pack = isinstance(layer, ck.OnlineRNN) and self.one_target and not long_and_even
-        batches = batches if pack else 1
-        total = plan.ranks * max(1, round(plan.epochs * len(self) / plan.ranks))
-        seen = 0
-        for number, order in enumerate(shuffled(len(self), total, batches * rows * plan.ranks, plan.seed)):
-            seen += len(order)
-            if number < skip:
-                continue
-            part = self[order[plan.rank :: plan.ranks]]
-            arguments = part.packed(rows, layer) if pack else part.batch()
-            yield Call(arguments, len(arguments["inputs"]), seen / total)
+        """An OnlineRNN gets many batches of short sequences in one call, or a stretch of very long ones.
 
+        Any other layer gets one batch.
+        """
+        rows = min(plan.batch_size, -(-len(self) // plan.ranks))
+        call_steps = plan.steps_per_call(rows, self.steps)
+        long_and_even = self._ragged_lengths() is None and LEAST_UNPACKED_STEPS <= self.lengths[0] <= call_steps
+        pack = isinstance(layer, ck.OnlineRNN) and self.one_target and not long_and_even
+        batches = max(1, round(call_steps / self.lengths.mean())) if pack else 1
+        total = plan.ranks * max(1, round(plan.epochs * len(self) / plan.ranks))
+        seen = number = 0
+        for order in shuffled(len(self), total, batches * rows * plan.ranks, plan.seed):
+            # Counted from all ranks' sequences, so that each rank makes as many calls.
+            stretches = max(1, int(self.lengths[order].max()) // call_steps) if pack else 1
+            part = self[order[plan.rank :: plan.ranks]]
+            packing = Packing(part.lengths, rows)
+            size = -(-packing.steps // stretches)
+            size += -size % getattr(layer, "window", 1)  # a call's end would cut a window short
+            for index in range(max(0, skip - number), stretches):
+                start, stop = min(index * size, packing.steps), min((index + 1) * size, packing.steps)
+                arguments = part.packed(packing, layer, start, stop) if pack else part.batch()
+                done = (seen + len(order) * (index + 1) / stretches) / total
+                yield Call(arguments, len(arguments["inputs"]), done, continues=index + 1 < stretches)
+            seen += len(order)
+            number += stretches
+
+    @torch.no_grad()
     def predict(self, net: Any) -> Tensor:
         """Each sequence's pooled outputs, [N, K], on the CPU. An Ensemble's lead with M."""
         order, pooled, start = np.argsort(-self.lengths, kind="stable"), [], 0
         while start < len(self):
             fitting = Plan(1, 1).steps_per_call(self.lengths[order[start]], self.steps)
             part = self[order[start : start + np.clip(fitting, 16, MOST_ROWS_TO_PREDICT)]]
-            with torch.no_grad():
-                outputs, _ = net(part.padded(), lengths=part._ragged_lengths())
-            pooled.append(part.answers(first_layer(net), outputs).cpu())
+            pooled.append(part.answers(net).cpu())
             start += len(part)
         return torch.cat(pooled, dim=-2)[..., np.argsort(order), :]
+
+    def answers(self, net: Any) -> Tensor:
+        """`predict`, for one batch."""
+        layer, lengths = first_layer(net), self._ragged_lengths()
+        call_steps = Plan(1, 1).steps_per_call(len(self), self.steps)
+        if isinstance(layer, ck.OnlineRNN) and self.lengths.max() > 2 * call_steps:
+            return self._answers_in_stretches(net, call_steps)
+        if isinstance(net, ck.OnlineRNN):
+            return net.predict(self.padded(), lengths=lengths)
+        return layer.pool(net(self.padded(), lengths=lengths)[0], lengths)
+
+    def _answers_in_stretches(self, net: Any, call_steps: int) -> Tensor:
+        layer, lengths, state = first_layer(net), self.lengths[:, None], None
+        which, sums, mass = np.arange(len(self))[:, None], torch.zeros(()), torch.zeros(())
+        for start in range(0, lengths.max(), call_steps):
+            t = np.arange(start, min(start + call_steps, lengths.max()))
+            outputs, state = net(self._inputs(self.starts[:, None] + np.minimum(t, lengths - 1)), state)
+            # As in the layer's `pool`: scores are averaged, and values are those of the last step.
+            weights = step_weights(layer, self.lengths, which, t) if layer.design.loss.scores else t == lengths - 1
+            factors = torch.from_numpy((weights * (t < lengths)).T[..., None])
+            sums = sums + (outputs.cpu().double() * factors).sum(-3)
+            mass = mass + factors.sum(0)
+        return (sums / mass).to(outputs.dtype)
 
     def score(self, net: Any) -> Any:
         outputs = self.predict(net).double().numpy()

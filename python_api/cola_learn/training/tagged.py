@@ -28,9 +28,10 @@ class Tagged(Sequences):
         targets[-self.targets.shape[1] :] = self.targets.T
         return {"inputs": self.padded(), "targets": targets}
 
-    def answers(self, layer: Any, outputs: torch.Tensor) -> torch.Tensor:
-        """[..., N, S * K], so that it lies like pooled outputs."""
-        return outputs[..., -self.targets.shape[1] :, :, :].transpose(-3, -2).flatten(-2)
+    def answers(self, net: Any) -> torch.Tensor:
+        """[..., N, S * K], so that they lie like pooled outputs."""
+        inputs, scored = self.padded(), self.targets.shape[1]
+        return net(inputs)[0][..., -scored:, :, :].transpose(-3, -2).flatten(-2)
 
     def score(self, net: Any) -> Any:
         scores = self.predict(net).unflatten(-1, (self.targets.shape[1], -1)).numpy()
