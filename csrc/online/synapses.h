@@ -40,27 +40,31 @@ class Synapses {
     if (use.trained && !use.sparse && !use.passes_down && bytes > kHoldFromBytes) {
       most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
     }
-    // Copying pays through the products that follow; a short call reads fixed weights where they are.
-    const bool brief = !use.trained && batch.T * batch.B < 16;
+    // Copying pays through the products that follow, so a short call works on the weights where they are.
+    const bool one_small_step = batch.T == 1 && batch.B <= kMostRowsInPlace && !use.passes_down && columns.planes == 1;
+    const bool brief = use.trained ? one_small_step : batch.T * batch.B < 16;
+    if (use.trained && brief) use_.sparse = false;
     const Panels<Real> cut{columns.width, columns.planes};
     panel_count_ = cut.count;
     panels_ = space.take<Panel>(cut.count);
     for (Index p = 0; p < cut.count; ++p) {
-      WeightColumns<Real> part = columns.from(cut[p].first);
-      part.width = cut[p].size();
-      const Index width = part.planes * part.pitch();
+      Panel& panel = panels_[p];
+      panel.units = cut[p];
+      WeightColumns<Real> part = columns.from(panel.units.first);
+      part.width = panel.units.size();
+      panel.first = panel.units.first * part.planes;
+      panel.width = part.planes * part.pitch();
+      panel.in_place = brief && panel.width == part.width;
       const auto memory = [&](bool needed) {
-        return Matrix<Real>{needed ? space.take<Real>(rows_ * width) : nullptr, width};
+        return Matrix<Real>{needed ? space.take<Real>(rows_ * panel.width) : nullptr, panel.width};
       };
-      const bool in_place = brief && width == part.width;
-      const Matrix<Real> w = in_place ? Matrix<Real>{part.weight, part.row_stride} : memory(true);
-      panels_[p] = {{part, w, memory(part.lead)}, cut[p], cut[p].first * part.planes, width, in_place};
+      panel.copy = {part, memory(use.trained || !panel.in_place), memory(part.lead)};
     }
     const Index capacity = std::max(batch.B, most_held_);
     for (Matrix<Real>* z : {&held_z_, &spare_z_}) *z = space.matrix<Real>(capacity, rows_ + lanes);
     if (batch.targets) held_d_ = space.matrix<Real>(capacity, columns_);
     if (most_held_) overlap_ = space.matrix<Real>(kMostHeld, kMostHeld);
-    if (use.sparse) events_ = Events<Real>(space, batch.B, rows_);
+    if (use_.sparse) events_ = Events<Real>(space, batch.B, rows_);
   }
 
   explicit operator bool() const { return panels_; }
@@ -93,10 +97,12 @@ class Synapses {
   void multiply(Index p, Index live, Real scale, Matrix<Real> x) {
     const Panel& panel = panels_[p];
     if (due_) apply_held(panel);
+    const Matrix<Real> w = weights(panel), lead = panel.in_place ? panel.copy.stored_lead() : Matrix<Real>{};
     if (sparse_) {
-      events_.gather(panel.copy.w, x, panel.width, scale);
+      events_.gather(w, x, panel.width, scale);
     } else {
-      product(plain(z_), panel.copy.w, x, live, panel.width, rows_, Mode::assign, scale);
+      product(plain(z_), w, x, live, panel.width, rows_, Mode::assign, scale);
+      if (lead.data) product(plain(z_), lead, x, live, panel.width, rows_, Mode::add, scale);
     }
     if (held_ && !due_) {
       product(plain(overlap_), held_d_.from(0, panel.first), x, live, panel.width, held_, Mode::add, scale);
@@ -113,7 +119,7 @@ class Synapses {
   void pass_down(Matrix<Real> d, Index live, Index first_row, Index count, Matrix<Real> g) {
     for_panels([&](const Panel& panel) {
       const Mode mode = panel.first ? Mode::add : Mode::assign;
-      dot_products(d.from(0, panel.first), panel.copy.w.from(first_row), g, live, count, panel.width, mode);
+      dot_products(d.from(0, panel.first), weights(panel).from(first_row), g, live, count, panel.width, mode);
     });
   }
 
@@ -127,11 +133,12 @@ class Synapses {
     }
     for_panels([&](const Panel& panel) {
       events_.scatter(panel.copy.w, next_change().from(0, panel.first), panel.width);
-      clear_diagonal(panel);
+      clear_diagonal(panel, panel.copy.w);
     });
   }
 
   void rescale(Real factor) {
+    stop_working_in_place();
     for_panels([&](Panel& panel) { panel.copy.rescale(factor); });
     for (Index k = 0; k < held_; ++k) scale_padded(held_d_[k], columns_, factor);
   }
@@ -140,18 +147,35 @@ class Synapses {
     with_updates_applied([&](Panel& panel) { panel.copy.snapshot(scale, share); });
   }
 
+  // Applies what is held, and shows `peak` the weights. A small change to weights that are used in place waits for
+  // copy_out, since it cannot take them far.
   void show(Peak<Real>& peak) {
+    if (panel_count_ && panels_[0].in_place && held_change_is_small()) {
+      for_panels([&](Panel& panel) {
+        if (panel.in_place) return;
+        apply_held(panel);
+        panel.copy.show(peak);
+      });
+      return;
+    }
     with_updates_applied([&](Panel& panel) { panel.copy.show(peak); });
   }
 
   // After `show`.
   void copy_out(Real decay) {
-    for_panels([&](const Panel& panel) { panel.copy.copy_out(decay); });
+    for_panels([&](const Panel& panel) {
+      if (!panel.in_place) return panel.copy.copy_out(decay);
+      panel.copy.update_in_place(held_z_, held_d_.from(0, panel.first), held_, decay);
+      if (!held_) return;
+      clear_diagonal(panel, panel.copy.stored());
+      clear_diagonal(panel, panel.copy.stored_lead());
+    });
   }
 
  private:
   // The larger the weights, the more a saved pass is worth beside the cost of z Z^T.
   static constexpr Index kHoldFromBytes = 8 << 10, kHoldMoreFromBytes = 128 << 10, kMostHeld = 16;
+  static constexpr Index kMostRowsInPlace = 4;
 
   struct Panel {
     WorkingCopy<Real> copy;
@@ -165,8 +189,26 @@ class Synapses {
     for (Index p = 0; p < panel_count_; ++p) each(panels_[p]);
   }
 
+  static Matrix<Real> weights(const Panel& panel) { return panel.in_place ? panel.copy.stored() : panel.copy.w; }
+
+  void stop_working_in_place() {
+    for_panels([](Panel& panel) {
+      if (std::exchange(panel.in_place, false)) panel.copy.copy_in();
+    });
+  }
+
+  bool held_change_is_small() const {
+    Peak<Real> factors;
+    for (Index k = 0; k < held_; ++k) {
+      factors.see(held_z_[k], rows_);
+      factors.see(held_d_[k], columns_);
+    }
+    return factors.within(100);
+  }
+
   template <class Each>
   void with_updates_applied(Each each) {
+    stop_working_in_place();
     for_panels([&](Panel& panel) {
       apply_held(panel);
       each(panel);
@@ -177,12 +219,12 @@ class Synapses {
   void apply_held(const Panel& panel) {
     if (!held_) return;
     product(transposed(held_z_), held_d_.from(0, panel.first), panel.copy.w, rows_, panel.width, held_, Mode::add);
-    clear_diagonal(panel);
+    clear_diagonal(panel, panel.copy.w);
   }
 
-  void clear_diagonal(const Panel& panel) {
-    if (use_.diagonal < 0) return;
-    const Matrix<Real> w = panel.copy.w.from(use_.diagonal + panel.units.first);
+  void clear_diagonal(const Panel& panel, Matrix<Real> weights) {
+    if (use_.diagonal < 0 || !weights.data) return;
+    const Matrix<Real> w = weights.from(use_.diagonal + panel.units.first);
     for (Index i = 0; i < panel.units.size(); ++i) w[i][i] = 0;
   }
 

@@ -37,6 +37,24 @@ class WorkingCopy {
   WorkingCopy(const WeightColumns<Real> &columns, Matrix<Real> copy, Matrix<Real> average, bool has_average = false)
       : w(copy), columns_(columns), average_(average), has_average_(has_average) {}
 
+  // The model's own memory, for a call too short to be worth a copy. It must be one run of whole vectors.
+  Matrix<Real> stored() const { return {columns_.weight, columns_.row_stride}; }
+  Matrix<Real> stored_lead() const { return {columns_.lead, columns_.row_stride}; }
+
+  // Instead of copy_in, an update and copy_out: adds z^T d, for `count` rows of each, and then applies the decay.
+  void update_in_place(Matrix<Real> z, Matrix<Real> d, Index count, Real decay) const {
+    const Matrix<Real> weight = stored(), lead = stored_lead();
+    for (Index row = 0, rows = columns_.rows, width = columns_.width; row < rows; ++row) {
+      for (Index i = 0; i < width; i += kLanes<Real>) {
+        V change{};
+        for (Index k = 0; k < count; ++k) change += z[k][row] * load(d[k] + i);
+        Real *changed = (lead.data ? lead : weight)[row] + i;
+        const V moved = load(changed) + change;
+        store(changed, moved + decay * (lead.data ? load(weight[row] + i) + moved : moved));
+      }
+    }
+  }
+
   void copy_in() {
     const Real *weight = columns_.weight, *lead = columns_.lead;
     Real *copy = w.data;
