@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.nn.arguments import Data
-from cola_kernels.spec.losses import MOST_LABEL_WEIGHT
+from cola_kernels.ops.on_device import label_weights
 
 
 def _steps_and_lengths(outputs: Tensor, lengths: Data | None) -> tuple[Tensor, Tensor]:
@@ -17,11 +17,8 @@ def _steps_and_lengths(outputs: Tensor, lengths: Data | None) -> tuple[Tensor, T
 
 def sequence_weights(steps: int, lengths: Tensor, *, ramp: bool, classes: bool) -> Tensor:
     """[T, B], float64: the weights that `learn` gives the steps of sequences with one target each."""
-    t, lengths = torch.arange(1, steps + 1, device=lengths.device)[:, None], lengths.double()
-    weights = 2 * t / (lengths + 1) if ramp else torch.ones_like(t * lengths)
-    if ramp and classes:
-        weights *= MOST_LABEL_WEIGHT / lengths.clamp(min=MOST_LABEL_WEIGHT)
-    return weights * (t <= lengths)
+    t = torch.arange(1, steps + 1, device=lengths.device)[:, None]
+    return label_weights(t, lengths.double(), ramp=ramp, classes=classes)
 
 
 def pool(outputs: Tensor, lengths: Data | None, *, ramp: bool, classes: bool) -> Tensor:
