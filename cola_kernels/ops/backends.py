@@ -63,7 +63,8 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
     """The kernels behind the autograd layers and `teaching_signal`."""
     if backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, expected one of {', '.join(map(repr, BACKENDS))}")
-    backend = pick_backend(backend, device)
-    if backend == "cpp" and find_spec("cola_kernels.cpu.scan"):
+    if pick_backend(backend, device) == "triton":
+        return import_module("cola_kernels.ops.paths.scan").ChosenPasses(backend)
+    if backend != "reference" and find_spec("cola_kernels.cpu.scan"):
         return on_cpp(import_module("cola_kernels.cpu.scan"), device)
-    return Products(import_module("cola_kernels.gpu.scan.scans") if backend == "triton" else scan_oracle)
+    return Products(scan_oracle)

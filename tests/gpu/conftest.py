@@ -1,4 +1,8 @@
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
+from unittest import mock
 
 import pytest
 
@@ -28,3 +32,12 @@ def watch():
     """In the interpreter, fails the test on a race or an access out of bounds."""
     with sanitized() if TRITON.interpreted else nullcontext():
         yield
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """compiler(function, ...) calls it in a process that does not interpret."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES=""):
+            pool.submit(int).result()
+        yield lambda *arguments, **options: pool.submit(*arguments, **options).result()

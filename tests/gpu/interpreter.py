@@ -125,12 +125,14 @@ class Accesses:
 @contextmanager
 def sanitized():
     """Fails on any launch with a race, or with an access outside its arguments."""
-    run = interpreter.GridExecutor.__call__
+    run, bound = interpreter.GridExecutor.__call__, []
 
     def watched(executor, *arguments, **options):
+        if executor.fn.__name__ == "bind":  # it stores the addresses that the following steps load
+            bound[:] = arguments
         if options.get("launch_cooperative_grid") and not all(arguments[-2:]):
             return run(executor, *arguments, **options)  # half a step, which counts on programs running in turn
-        seen = Accesses(executor.fn.__name__, arguments)
+        seen = Accesses(executor.fn.__name__, (arguments, bound if executor.fn.__name__ == "scan_step" else ()))
         hooks = {
             "set_grid_idx": seen.start_program,
             "create_barrier": seen.barrier,

@@ -1,10 +1,6 @@
 """Every kernel compiles for sm_80 and sm_90 within its budget. This needs no GPU."""
 
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
 
 import pytest
 
@@ -17,15 +13,6 @@ L1 = {80: 192 * KIB, 90: 256 * KIB}
 SHARED = {80: 163 * KIB, 90: 227 * KIB}
 # What is not resident has no path to fall back on, so it must also fit the smaller GPUs, such as sm_86.
 SHARED_ANYWHERE = 99 * KIB
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    """compiler(function, ...) calls it in a process that does not interpret."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            pool.submit(int).result()
-        yield lambda *arguments, **options: pool.submit(*arguments, **options).result()
 
 
 def assert_within_budget(usages, capability):
@@ -115,7 +102,7 @@ LAYERS = [(64, 128, "tf32"), (600, 1000, "tf32"), (1, 1, "fp32"), (512, 32, "fp3
 def test_the_scans(compiler, capability, B, H, precision):
     options = {"bidirectional": True, "nonlinearity": "relu"} if B > 500 else {}
     usages = compiler(offline.rnn_calls, capability, B, H, precision, **options)
-    assert {"tracking_scan", "fixed_scan", "signal_step"} < {usage.name for usage in usages}
+    assert {"tracking_scan", "through_cell", "signal_step"} < {usage.name for usage in usages}
     assert_within_budget(usages, capability)
 
 

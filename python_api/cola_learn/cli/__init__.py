@@ -2,6 +2,7 @@
 
 import typer
 
+from cola_learn.cli import check
 from cola_learn.cli.diagnose import diagnose
 from cola_learn.cli.evaluate import evaluate
 from cola_learn.cli.generate import generate
@@ -26,3 +27,4 @@ app.command()(evaluate)
 app.command()(generate)
 app.command()(diagnose)
 app.command()(info)
+app.command()(check.check)

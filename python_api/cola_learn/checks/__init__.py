@@ -1,0 +1,1 @@
+"""What `cola-kernels check` runs: the `cases`, for `correctness` and for `speed`."""
