@@ -8,7 +8,7 @@ CSRC := setup.py $(shell find csrc -type f)
 .PHONY: demo test lint sanitize check-all check-arm check-install check-oldest bench gpu-check
 
 demo: $(VENV)/.built
-	$(BIN)/cola-kernels train adding
+	$(BIN)/python examples/long_delay.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest

@@ -18,6 +18,7 @@ EXAMPLES = {
     "encoder": lambda names: names["result"].loss < 0.03,
     "forecast": lambda names: names["error"] < 0.25 * names["naive"],
     "classify_sequences": lambda names: names["accuracy"] > 0.9,
+    "long_delay": lambda names: min(names["accuracy"].values()) > 0.97,
     "criticality": lambda names: names["loss"] < 0.25,
     "spiking": lambda names: min(names["accuracy"].values()) > 0.9,
     # SLP-post only depresses.
