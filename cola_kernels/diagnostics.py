@@ -1,7 +1,7 @@
 """Checks COLA's two assumptions against the true signal of backpropagation through time."""
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,15 +9,14 @@ from torch import Tensor
 from cola_kernels.criticality.exponent import measure
 from cola_kernels.criticality.probes import OnlineProbe, checked, slopes_of, spread_rows
 from cola_kernels.criticality.tangent import advance, tangent_parts
-from cola_kernels.nn.arguments import Data, make_batch
+from cola_kernels.nn.arguments import Data
 from cola_kernels.nn.online_rnn import OnlineRNN
-from cola_kernels.nn.pooling import sequence_weights
-from cola_kernels.reference.rule import teaching_signal
-from cola_kernels.spec.losses import NO_CLASS
+from cola_kernels.reference import losses
 from cola_kernels.spec.online import Batch
 
 # The true signal needs the whole history, so it is taken on a sample.
 MOST_ROWS, MOST_STEPS, MOST_CELLS = 128, 4096, 16384
+TINY_LR = 1e-8
 
 
 class Diagnosis(NamedTuple):
@@ -27,7 +26,7 @@ class Diagnosis(NamedTuple):
     ar1_r2: float  # 1 if each unit's true signal follows from its last value
     evr1: float  # 1 if the units' true signals are proportional to each other
     effective_rank: float  # likewise; at most H
-    cosine: float  # between COLA's gradient and the true one, over all [W_hh W_xh b]
+    cosine: float  # between the update that `learn` makes and steepest descent, over all [W_hh W_xh b]
     cosine_mu0: float  # the same with mu = 0, which is one-step truncated BPTT
     mu_at_cap: float  # the share of units with |mu| = mu_max
 
@@ -47,29 +46,44 @@ def diagnose(
         )
     if targets is None:
         raise TypeError("targets is None, expected what `learn` takes; ck.lyapunov_exponent needs none")
-    batch = make_batch(net.form, net.stats, inputs, None, lengths, None, targets, step_weights)
+    OnlineProbe(net)  # refuses a net that cannot be linearised
+    batch = net.read_batch(inputs, None, lengths=lengths, targets=targets, step_weights=step_weights)
     inputs, targets, w, lengths = _sample(net, checked(batch, net.design, net.batch_first))
     net = copy.deepcopy(net).to("cpu", torch.float64)
     net.batch_first, net.backend = False, "auto" if net.backend == "triton" else net.backend
+    data = {"inputs": inputs, "targets": targets, "lengths": lengths, "step_weights": w, "return_outputs": False}
     if not net.stats.any():
-        net.learn(inputs, targets, lr=0, lengths=lengths, step_weights=w, return_outputs=False)
+        net.learn(**data, lr=0)  # type: ignore[arg-type]
 
     recording = net.record(inputs, lengths=lengths)
-    slopes, mu = slopes_of(recording), net.mu.reshape(net.num_layers, -1)
     g = (w[..., None] * _error(net, recording.outputs, targets)) @ net.readout[:, :-1].detach()
-    true = true_signal(net, slopes, g)
-    gradient, *estimates = (
-        _gradient(net, inputs, recording.hidden, signal)
-        for signal in (true, cola_signal(net, slopes, g, mu), cola_signal(net, slopes, g, 0 * mu))
-    )
-    cosine, cosine_mu0 = (float(gradient @ each / (gradient.norm() * each.norm())) for each in estimates)
+    true = true_signal(net, slopes_of(net, recording), g)
+    gradient = _gradient(net, inputs, recording.hidden, true)
+    cosine, cosine_mu0 = (_cosine(gradient, _descent(net, data, mu_max)) for mu_max in (net.mu_max, 0))
     return Diagnosis(
         measure(OnlineProbe(net), inputs, lengths),
         *signal_figures(true, lengths),
-        cosine,
-        cosine_mu0,
-        float((mu.abs() > net.mu_max * (1 - 1e-6)).double().mean()),
+        cosine=cosine,
+        cosine_mu0=cosine_mu0,
+        mu_at_cap=float((net.mu.abs() > net.mu_max * (1 - 1e-6)).double().mean()),
     )
+
+
+def _cosine(a: Tensor, b: Tensor) -> float:
+    return float(a @ b / (a.norm() * b.norm()))
+
+
+def _descent(net: OnlineRNN, data: dict[str, Any], mu_max: float) -> Tensor:
+    """What `learn` takes off the layers' weights, as one vector, at a rate so low that they hardly move meanwhile."""
+    net = copy.deepcopy(net)
+    net.settings = net.settings._replace(mu_max=mu_max, weight_decay=0.0)
+    tensors, names = net.model().tensors, [f"weight_l{layer}" for layer in range(net.num_layers)]
+    for name in (*names, "readout") if net.design.averaged else ():
+        tensors[f"{name}_lead"].zero_()
+    before = [tensors[name].detach().clone() for name in names]
+    net.learn(**data, lr=TINY_LR)
+    after = [tensors[name].detach() + tensors.get(f"{name}_lead", 0) for name in names]
+    return torch.cat([(old - new).flatten() for old, new in zip(before, after, strict=True)])
 
 
 def _sample(net: OnlineRNN, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -77,11 +91,11 @@ def _sample(net: OnlineRNN, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tenso
     assert batch.lengths is not None and batch.targets is not None
     T = min(int(batch.lengths.max()), MOST_STEPS)
     rows = spread_rows(batch.lengths, min(MOST_ROWS, MOST_CELLS // T))
-    lengths, classes = batch.lengths[rows], net.loss == "cross_entropy"
+    lengths = batch.lengths[rows]
     targets = batch.targets.detach()
     targets = targets[rows].expand(T, len(rows), *net.form.target) if batch.per_sequence else targets[:T, rows]
     if batch.step_weights is None:
-        w = sequence_weights(T, lengths, ramp=batch.per_sequence and net.cell == "tanh", classes=classes)
+        w = net.sequence_weights(T, lengths) if batch.per_sequence else lengths.new_ones(T, len(rows)).double()
     else:
         w = batch.step_weights[:T, rows].detach().double()
 
@@ -94,10 +108,8 @@ def _sample(net: OnlineRNN, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 def _error(net: OnlineRNN, outputs: Tensor, targets: Tensor) -> Tensor:
     """The loss's gradient by the outputs; 0 where there is no target."""
-    if net.loss == "mse":
-        return (outputs - targets).nan_to_num(0)
-    ids = targets.long()[..., None]
-    return (outputs.softmax(-1) - (ids == torch.arange(net.output_size)).double()) * (ids != NO_CLASS)
+    _, error, has_target = losses.compare(net.design.loss, outputs.flatten(0, 1).numpy(), targets.flatten(0, 1).numpy())
+    return torch.as_tensor(error * has_target[:, None]).view(outputs.shape)
 
 
 @torch.enable_grad()
@@ -107,10 +119,10 @@ def true_signal(net: OnlineRNN, slopes: Tensor, g: Tensor) -> Tensor:
     It is the gradient of the linearised net, so spikes enter through their surrogate.
     """
     kicks = torch.zeros_like(slopes, requires_grad=True)
-    dh = None
+    dh, constants = None, OnlineProbe(net).neurons
     for layer, (layer_kicks, layer_slopes) in enumerate(zip(kicks, slopes, strict=True)):
         hh, xh, _ = (weight.detach() for weight in net.weights(layer))
-        neurons = None if net.neurons is None else net.neurons[layer]
+        neurons = None if constants is None else constants[layer]
         tangent, steps = (torch.zeros_like(g[0]),) * tangent_parts(neurons), []
         for kick, slope in zip(layer_kicks if dh is None else layer_kicks + dh @ xh.T, layer_slopes, strict=True):
             tangent = advance(tangent, torch.addmm(kick, tangent[0], hh.T), slope, neurons)
@@ -124,17 +136,6 @@ def true_signal(net: OnlineRNN, slopes: Tensor, g: Tensor) -> Tensor:
     return torch.autograd.grad(dh, kicks, by_h)[0]  # type: ignore[arg-type]
 
 
-def cola_signal(net: OnlineRNN, slopes: Tensor, g: Tensor, mu: Tensor) -> Tensor:
-    """COLA's estimate of `true_signal`, with mu [L, H] held fixed."""
-    signal, g = torch.empty_like(slopes), (1 - net.readout_decay) * g
-    for layer in reversed(range(net.num_layers)):
-        c = 1 if net.neurons is None else 1 - net.neurons[layer, 0]
-        signal[layer] = c * teaching_signal(slopes[layer] * g, slopes[layer], mu[layer]).delta  # type: ignore[arg-type]
-        if layer:
-            g = signal[layer] @ net.weights(layer).xh.detach()
-    return signal
-
-
 def _gradient(net: OnlineRNN, inputs: Tensor, hidden: Tensor, signal: Tensor) -> Tensor:
     """All layers' [W_hh W_xh b] gradients as one vector."""
     parts = []
@@ -145,7 +146,7 @@ def _gradient(net: OnlineRNN, inputs: Tensor, hidden: Tensor, signal: Tensor) ->
             xh = d.new_zeros(net.input_size, net.hidden_size).index_add_(0, u.long(), d)
         else:
             xh = u.double().T @ d
-        parts += [hh if net.cell == "tanh" else hh.fill_diagonal_(0), xh, d.sum(0)]
+        parts += [hh if net.design.layers[layer].cell.self_connections else hh.fill_diagonal_(0), xh, d.sum(0)]
     return torch.cat([part.flatten() for part in parts])
 
 

@@ -18,7 +18,7 @@ def spike(v):
 
 def by_autograd(net, inputs, targets):
     """The true signal [L, T, B, H] and the layers' gradients, from the cells written out in full."""
-    weights = [weight.detach().clone().requires_grad_() for weight in net.model().weights[:-1]]
+    weights = [weight.detach().clone().requires_grad_() for weight in list(net.parameters())[:-1]]
     (T, B, _), H, kappa = inputs.shape, net.hidden_size, net.readout_decay
     zero = torch.zeros(B, H, dtype=torch.float64)
     states, r, sums, loss = [(zero, zero, zero)] * len(weights), zero, [], 0
@@ -51,13 +51,34 @@ def test_figures_equal_those_from_autograd_and_from_the_step_that_the_net_takes(
     signal, gradients = by_autograd(net, **data)
     assert found[1:4] == pytest.approx(signal_figures(signal, torch.full((4,), 30)))
 
-    # With averages that stand still and a tiny rate, the plain update is COLA's gradient at these weights.
-    net.rho_alpha = net.rho_mu = 1 - 1e-12
-    before = [weight.clone() for weight in net.model().weights[:-1]]
+    before = [weight.clone() for weight in list(net.parameters())[:-1]]
     net.learn(**data, lr=1e-9)
-    step = torch.cat([(old - new).flatten() for old, new in zip(before, net.model().weights, strict=False)])
+    step = torch.cat([(old - new).flatten() for old, new in zip(before, net.parameters(), strict=False)])
     gradient = torch.cat([each.flatten() for each in gradients])
     assert found.cosine == pytest.approx(float(step @ gradient / step.norm() / gradient.norm()), abs=1e-4)
+
+
+@pytest.mark.parametrize("update", ["sgd", "normalized"])
+def test_the_cosine_is_that_of_the_real_update_where_few_rows_are_long(update):
+    net = ck.OnlineRNN(6, 12, 3, update=update, weight_decay=0, dtype=torch.float64)
+    (x, y), lengths = make_data(net, 30, 8).values(), [30] + [5] * 7
+    y[5:, 1:] = -100
+    net.learn(x, y, lengths=lengths, lr=0)
+    found, before = ck.diagnose(net, x, y, lengths=lengths), net.weight_l0.clone()
+    gradient = by_autograd(net, x, y)[1][0].flatten()
+    net.learn(x, y, lengths=lengths, lr=1e-9)
+    step = (before - net.weight_l0 - getattr(net, "weight_l0_lead", 0)).flatten()
+    assert found.cosine == pytest.approx(float(step @ gradient / step.norm() / gradient.norm()), abs=1e-4)
+
+
+@pytest.mark.parametrize("cell", ["egru", "lstm", ["lru", "tanh"], ck.cells.LIF(reset="zero")], ids=str)
+def test_a_cell_that_is_not_linearised_is_refused(cell):
+    net = ck.OnlineRNN(4, 8, 2, cell=cell)
+    data = make_data(net, 5, 2)
+    with pytest.raises(ValueError, match="linearised"):
+        ck.diagnose(net, **data)
+    with pytest.raises(ValueError, match="linearised"):
+        ck.lyapunov_exponent(net, data["inputs"])
 
 
 def test_figures_equal_least_squares_and_an_svd_of_each_sequence():
@@ -73,8 +94,8 @@ def test_figures_equal_least_squares_and_an_svd_of_each_sequence():
 
 
 def test_without_recurrence_the_one_step_gradient_is_exact():
-    net = ck.OnlineRNN(4, 8, 2, gain=0, mu_max=0, loss="mse")
-    found = ck.diagnose(net, **make_data(net, 10, 3, gaps=True))
+    net = ck.OnlineRNN(4, 8, 2, gain=0, mu_max=0, loss="mse", update="sgd")
+    found = ck.diagnose(net, **make_data(net, 10, 3))
     assert (found.cosine, found.cosine_mu0, found.mu_at_cap) == pytest.approx((1, 1, 0))
 
 
@@ -100,10 +121,10 @@ def test_padding_and_batch_first_change_nothing():
 
 
 def test_tokens_equal_one_hot_inputs():
-    net = ck.OnlineRNN(5, 8, 3, tokens=True)
+    net = ck.OnlineRNN(5, 8, 3, tokens=True, update="sgd")
     data = make_data(net, 12, 3, gaps=True, weights=True)
     expected = ck.diagnose(net, **data)
-    dense = ck.OnlineRNN.from_torch(*net.to_torch())
+    dense = ck.OnlineRNN.from_torch(*net.to_torch(), update="sgd")
     assert ck.diagnose(dense, **data | {"inputs": np.eye(5)[data["inputs"]]}) == pytest.approx(expected)
 
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from cola_kernels.cells import Tanh
+from cola_kernels.cells import LIF, Tanh
 from cola_kernels.nn.arguments import Data, Form, as_tensor, make_batch
 from cola_kernels.nn.base import master_dtype
 from cola_kernels.nn.online_rnn import OnlineRNN
 from cola_kernels.nn.recording import Recording
 from cola_kernels.ops.online.faults import check_values
+from cola_kernels.reference.cells.lif import surrogate
 from cola_kernels.spec.design import Design, Layer
 from cola_kernels.spec.losses import LIMIT, LOSSES
 from cola_kernels.spec.online import Batch
@@ -20,11 +21,13 @@ from cola_kernels.spec.online import Batch
 CHUNK_STEPS = 128
 
 
-def slopes_of(recording: Recording) -> Tensor:
-    """phi' of tanh units, or the triangle that stands in for a spike's derivative."""
+def slopes_of(net: OnlineRNN, recording: Recording) -> Tensor:
+    """phi' of tanh units, or the surrogate that stands in for a spike's derivative."""
     if recording.potentials is None:
         return 1 - recording.hidden.square()
-    return (1 - (recording.potentials - 1).abs()).clamp(min=0)
+    cell: Any = net.design.layers[0].cell
+    distance = (recording.potentials - cell.threshold).abs() / cell.surrogate_width
+    return torch.as_tensor(surrogate(cell.surrogate, distance.numpy(force=True))).to(distance)
 
 
 def checked(batch: Batch, design: Design, batch_first: bool) -> Batch:
@@ -60,7 +63,7 @@ class Probe:
     design: Design
     form: Form
     recurrent: list[Tensor]  # the live W_hh, [post, pre]
-    neurons: Tensor | None = None  # [N, 4, H] in a spiking net
+    neurons: Tensor | None = None  # [N, 5, H] in a spiking net: each unit's constants, then its threshold
 
     def read(self, inputs: Any, lengths: Data | None) -> tuple[Tensor, Tensor]:
         """Checked, time-major inputs and their lengths."""
@@ -76,7 +79,16 @@ class Probe:
 
 class OnlineProbe(Probe):
     def __init__(self, net: OnlineRNN) -> None:
-        self.net, self.design, self.form, self.neurons = net, net.design, net.form, net.neurons
+        cell = net.design.layers[0].cell
+        alike = all(layer.cell == cell and layer.recurrent_rows == net.design.width for layer in net.design.layers)
+        if not alike or not (isinstance(cell, Tanh) or (isinstance(cell, LIF) and cell.reset == "subtract")):
+            raise ValueError(
+                f"the net has cell={net.cell!r} and hidden_size={net.hidden_size}, expected equal recurrent layers of "
+                'tanh units, or of LIF units with reset="subtract"; no others are linearised'
+            )
+        self.net, self.design, self.form = net, net.design, net.form
+        if isinstance(cell, LIF) and net.neurons is not None:
+            self.neurons = torch.nn.functional.pad(net.neurons, (0, 0, 0, 1), value=cell.threshold)
         self.recurrent = [net.weights(layer).hh for layer in range(net.num_layers)]
 
     def slopes(self, inputs: Tensor, lengths: Tensor) -> Iterator[Tensor]:
@@ -86,7 +98,7 @@ class OnlineProbe(Probe):
             left = (lengths - start).clamp(0, len(chunk))
             recording = self.net.record(chunk.transpose(0, time), state, lengths=left)
             state = recording.state
-            yield slopes_of(recording).transpose(1, 1 + time)
+            yield slopes_of(self.net, recording).transpose(1, 1 + time)
 
 
 class TorchProbe(Probe):

@@ -11,11 +11,11 @@ def tangent_parts(neurons: Tensor | None) -> int:
 
 
 def advance(tangent: Tangent, dx: Tensor, slope: Tensor, neurons: Tensor | None) -> Tangent:
-    """`dx` is the change to this step's summed input, W_hh tangent[0] included. `neurons` is [..., 4, H]."""
+    """`dx` is the change to this step's summed input, W_hh tangent[0] included. `neurons` is [..., 5, H]."""
     if neurons is None:
         return (slope * dx,)
-    lam, beta, a, b = neurons.split(1, dim=-2)
+    lam, beta, a, b, threshold = neurons.split(1, dim=-2)
     ds, dv, dw = tangent
     dw = beta * dw + a * dv + b * ds
-    dv = lam * (dv - ds) + (1 - lam) * (dx - dw)
+    dv = lam * (dv - threshold * ds) + (1 - lam) * (dx - dw)
     return slope * dv, dv, dw

@@ -12,7 +12,7 @@ from cola_kernels.torch_private import version_of
 
 
 class Writes:
-    """Learning raises the versions of a weight and of its lead alike. When they drift apart, someone else has written."""
+    """Learning raises the versions of a weight and of its lead alike. If they drift apart, the user has written."""
 
     def __init__(self, design: Design) -> None:
         names = [spec.name for spec in design.tensors if spec.is_weight and design.averaged]
