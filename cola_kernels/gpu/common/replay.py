@@ -34,7 +34,7 @@ class Replays:
         self.graphs: dict[int, Graph] = {}
 
     def run(self, launch_steps: Callable[[int], None], steps: int) -> None:
-        """Runs `launch_steps(steps)` exactly once. It must only launch kernels, always with the same arguments.
+        """Runs `launch_steps(steps)` exactly once. It must only call `runtime.launch`, always with the same arguments.
 
         The first run is direct, and compiles and loads the kernels. Within the caller's own capture, all are.
         """
@@ -48,6 +48,45 @@ class Replays:
             if steps not in self.graphs:
                 self.graphs[steps] = Graph(self.recorded[steps])
             self.graphs[steps].replay()
+
+
+class Captures:
+    """Graphs of work that includes torch's operators, which only a stream capture can record.
+
+    A capture can make other threads' calls fail: see `graph`. So it waits until this is the only Python thread.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seen: set[int] = set()
+        self.graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def run(self, work: Callable[[int], None], form: int) -> None:
+        """Runs `work(form)` exactly once. It must always do the same, at the same addresses, and never wait."""
+        if runtime.INTERPRETED or runtime.capturing(self.device):
+            return work(form)
+        if form in self.seen and form not in self.graphs and threading.active_count() == 1:
+            self.graphs[form] = _capture(lambda: work(form))
+        if form in self.graphs:
+            return self.graphs[form].replay()
+        work(form)
+        self.seen.add(form)
+
+
+def _capture(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    """Records without running. torch.cuda.graph would also synchronise and empty the allocator's cache."""
+    graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), torch.cuda.Stream()
+    # A capture sets, and may create, tensors of the random generator that all graphs share. So it must be in order
+    # with the caller's work, and must not make them inference tensors.
+    side.wait_stream(current)
+    with torch.cuda.stream(side), torch.inference_mode(False):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+    current.wait_stream(side)
+    return graph
 
 
 @contextmanager

@@ -56,6 +56,12 @@ def cudnn_precision(like: Tensor) -> int:
     return (TF32 if setting == "tf32" and like.dtype == torch.float32 else EXACT).value
 
 
+def coarsest_precision(like: Tensor) -> int:
+    """Of a call that has torch's products as well as ours."""
+    is_narrow = torch.backends.cuda.matmul.fp32_precision == "tf32" and like.dtype == torch.float32
+    return TF32.value if is_narrow else cudnn_precision(like)
+
+
 def precision(like: Tensor) -> tuple[int, int]:
     """For the forward products, and for those that carry an error."""
     if like.dtype == torch.float32 and torch.is_autocast_enabled(like.device.type):

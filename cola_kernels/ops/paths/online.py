@@ -8,10 +8,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from cola_kernels.cpu import online as cpu
+from cola_kernels.gpu.common import runtime
 from cola_kernels.gpu.online import call, table
+from cola_kernels.gpu.scan.scans import TritonScans, eligible
 from cola_kernels.ops.online import oracle
 from cola_kernels.ops.paths import choice
 from cola_kernels.ops.paths.job import Job, Refused, made_up_constants, made_up_weights, trial_rows, uniform
+from cola_kernels.ops.scan import windows
 from cola_kernels.spec.design import NORMS, Design
 from cola_kernels.spec.online import TIMED_OUT, Batch, Faults, Model, Results
 from cola_kernels.spec.settings import Settings
@@ -27,7 +30,8 @@ ATOMIC_DRIFT = 0.05
 
 
 def run(design: Design, models: list[Model], batch: Batch, results: Results, backend: str) -> Faults:
-    return choice.run(OnlineJob(design, models, batch, results), backend, design, models, batch, results)
+    kind = StepJob if design.rule == "cola" else WindowJob
+    return choice.run(kind(design, models, batch, results), backend, design, models, batch, results)
 
 
 def _as_learnt(model: Model) -> dict[str, Tensor]:
@@ -38,40 +42,22 @@ def _as_learnt(model: Model) -> dict[str, Tensor]:
 
 
 class OnlineJob(Job):
-    name = "online"
+    """What the calls of both engines share."""
 
     def __init__(self, design: Design, models: list[Model], batch: Batch, results: Results) -> None:
         self.design, self.batch, self.results = design, batch, results
-        self.problem = call.problem_of(design, models, batch, results)
         self.device, self.copies = results.state.device, len(models)
-        self.paths, self.precision = table.eligible(self.problem), self.problem.precision[0]
-        self.rows = trial_rows(self.problem.rows)
+        self.rows = trial_rows(batch.size(design.tokens)[1])
         self.readout_decay = 0.5 if any(model.settings.readout_decay for model in models) else 0.0
         self.ratios = tuple(float(ratio > 0) for ratio in models[0].layer_lr_ratios)
         types = tuple(getattr(part, "dtype", part) for part in (*batch._replace(state=None), *results))
-        self.key = self.problem._replace(rows=self.rows), types, self.ratios, self.copies > 1
-
-    def on_gpu(self, path: str, *arguments: Any) -> Faults:
-        try:
-            faults = call.run(path, *arguments)
-        except RuntimeError as error:
-            if "cooperative" in str(error):
-                raise Refused(str(error)) from error
-            raise
-        if isinstance(faults, list) and TIMED_OUT in faults:
-            raise Refused("its programs gave up waiting for each other, as can happen when other work shares the GPU")
-        return faults
+        self.key = design.key, self.rows, types, self.readout_decay, self.ratios, self.copies > 1
 
     def on_cpu(self, *arguments: Any) -> Faults:
         return cpu.run(*arguments)
 
     def on_reference(self, *arguments: Any) -> Faults:
         return oracle.run(*arguments)
-
-    def drift(self, path: str) -> float | None:
-        if path != "split":
-            return None
-        return 0.0 if path in table.eligible(self.problem._replace(deterministic=True)) else ATOMIC_DRIFT
 
     def outcome(self, arguments: tuple[Any, ...], returned: Any) -> dict[str, Any]:
         _, models, _, results = arguments
@@ -150,3 +136,44 @@ class OnlineJob(Job):
             if like is not None
         }
         return Results(**fresh)
+
+
+class StepJob(OnlineJob):
+    name = "steps"
+
+    def __init__(self, design: Design, models: list[Model], batch: Batch, results: Results) -> None:
+        super().__init__(design, models, batch, results)
+        self.problem = call.problem_of(design, models, batch, results)
+        self.paths, self.precision = table.eligible(self.problem), self.problem.precision[0]
+        self.key = self.key, self.problem._replace(rows=self.rows)
+
+    def on_gpu(self, path: str, *arguments: Any) -> Faults:
+        try:
+            faults = call.run(path, *arguments)
+        except RuntimeError as error:
+            if "cooperative" in str(error):
+                raise Refused(str(error)) from error
+            raise
+        if isinstance(faults, list) and TIMED_OUT in faults:
+            raise Refused("its programs gave up waiting for each other, as can happen when other work shares the GPU")
+        return faults
+
+    def drift(self, path: str) -> float | None:
+        if path != "split":
+            return None
+        return 0.0 if path in table.eligible(self.problem._replace(deterministic=True)) else ATOMIC_DRIFT
+
+
+class WindowJob(OnlineJob):
+    name = "windows"
+
+    def __init__(self, design: Design, models: list[Model], batch: Batch, results: Results) -> None:
+        super().__init__(design, models, batch, results)
+        precision = runtime.cudnn_precision(results.state)
+        recurrent = [layer for layer in design.layers if layer.cell.has_recurrence] or design.layers
+        self.paths = sorted({path for layer in recurrent for path in eligible(layer.cell, layer.units, precision)})
+        self.precision = runtime.coarsest_precision(results.state)
+        self.key = self.key, precision, self.precision
+
+    def on_gpu(self, path: str, *arguments: Any) -> Faults:
+        return windows.run(TritonScans(path), *arguments)

@@ -47,11 +47,11 @@ class LayerJob(Job):
     def __init__(self, layer: Layer, *options: Any) -> None:
         like = layer.weights[0].w_xh
         self.layer, self.rows = layer, trial_rows(layer.rows)
-        self.device, self.dtype, self.precision = like.device, like.dtype, runtime.cudnn_precision(like)
-        self.paths = eligible(layer.cell, layer.units, self.precision)
+        self.device, self.dtype, self.precision = like.device, like.dtype, runtime.coarsest_precision(like)
+        self.paths = eligible(layer.cell, layer.units, runtime.cudnn_precision(like))
         absent = tuple(part is None for part in (layer.batch_sizes, layer.traces, *layer.weights[0]))
         sizes = layer.units, self.rows, len(layer.weights)
-        self.key = self.name, layer.cell, sizes, self.dtype, self.precision, absent, options
+        self.key = self.name, layer.cell, sizes, self.dtype, self.precision, tuple(self.paths), absent, options
 
     def values(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)

@@ -73,7 +73,7 @@ class _Replayed:
 
     def __init__(self, window: Window) -> None:
         self.window = window
-        self.replays = import_module("cola_kernels.gpu.common.replay").Replays(window.lr.device)
+        self.replays = import_module("cola_kernels.gpu.common.replay").Captures(window.lr.device)
         tensors = [leaf for leaf in tree_leaves([vars(window), vars(window.optimizer)]) if isinstance(leaf, Tensor)]
         self.nbytes = sum(tensor.nbytes for tensor in tensors)
 
