@@ -31,6 +31,7 @@ CONV_PEERS = {
     "hand-tuned BPTT": cells_torch.bptt,
 }
 SHAPES = [(32, 128, 128), (1, 40, 64), (64, 700, 256)]
+UNTUNED_SHAPES = [(1, 9, 21), (5, 33, 190), (100, 12, 48), (16, 200, 400)]
 
 
 def case(shape):
@@ -69,7 +70,7 @@ def test_rlif(measure, shape, name, threads):
 
 @every_thread_count
 @pytest.mark.parametrize("name", [OURS, *BPTT_PEERS])
-@pytest.mark.parametrize("shape", SHAPES, ids=case)
+@pytest.mark.parametrize("shape", SHAPES + UNTUNED_SHAPES, ids=case)
 def test_egru(measure, shape, name, threads):
     B, D, H = shape
     (x, y), net = spikes(B, D), ck.EGRU(D, H, K)
