@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cola_kernels.ops.conv.encoders import averaged_tensors
+
 # Format 1: OnlineRNN, EGRU and Ensemble
 
 
@@ -53,6 +55,8 @@ def _online_tensors(old: dict[str, Any], design: Any) -> dict[str, Any]:
 
 def upgrade_state_dict(module: Any, state_dict: dict[str, Any], prefix: str) -> None:
     """Changes, in place, the entries of one module that is about to load them."""
+    if _is_a(module, "ConvRNN") and prefix + "readout_norms" in state_dict:
+        _upgrade_conv_tensors(module, state_dict, prefix, module.encoder)
     if _is_a(module, "OnlineRNN"):
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         if "readout_norms" in own or ("norms" in own and len(own["norms"]) == 3 + module.num_layers):
@@ -92,6 +96,8 @@ def upgrade_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
         return _online_pickle(module, state)
     if _is_a(module, "RNN"):
         return _rnn_pickle(state)
+    if _is_a(module, "ConvRNN"):
+        return _conv_pickle(module, state)
     raise TypeError(f"cannot read this pickle of a {type(module).__name__}")
 
 
@@ -100,3 +106,34 @@ def upgrade_state(module: Any, state: Any) -> Any:
     if isinstance(state, Tensor) and state.dim() == 3 and _is_a(module, "EGRU"):
         return state[None]
     return state
+
+
+# Format 1: ConvRNN
+
+_former_module("cola_kernels.nn.conv_encoder", HalvingConv=torch.nn.Conv2d)
+
+
+def _upgrade_conv_tensors(module: Any, tensors: dict[str, Any], prefix: str, encoder: torch.nn.Module) -> None:
+    """In place. The average starts at the weights, so the net gives its old outputs."""
+    mass, error, post = tensors.pop(prefix + "readout_norms").unbind()
+    norms, zero = tensors[prefix + "norms"], torch.zeros_like(mass)
+    tensors[prefix + "stats"] = torch.cat([tensors[prefix + "stats"], norms[None, 2:]])
+    tensors[prefix + "norms"] = torch.stack([mass, error / module.output_size, post, zero, zero, norms[1]])
+    if module.head.averaged:
+        H, F = module.hidden_channels, module.feature_channels
+        shapes: dict[str, tuple[int, ...]] = {"weight": (H, 3, 3, H), "input_weight": (H, 3, 3, F), "bias": (H,)}
+        shapes["readout"] = module.output_size, H + 1
+        shapes["encoder"] = (sum(tensor.numel() for tensor in averaged_tensors(encoder)),)
+        tensors.update({f"{prefix}{name}_lead": norms.new_zeros(shape) for name, shape in shapes.items()})
+
+
+def _conv_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    state = dict(state, _buffers=dict(state["_buffers"]))
+    old = state.pop("design")
+    config = state.pop("sizes") | state.pop("settings")._asdict() | {"loss": old.loss, "update": old.update}
+    config |= {name: state.pop(name) for name in ("gain", "feature_channels")}
+    for name in ("in_channels", "hidden_channels", "_map_sizes", "averaged"):
+        state.pop(name, None)
+    module.configure(config)
+    _upgrade_conv_tensors(module, state["_buffers"], "", state["_modules"]["encoder"])
+    return state | {"config": config}

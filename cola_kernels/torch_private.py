@@ -1,5 +1,6 @@
 """Every use of a private name of torch, so that a new release of it can break only this file."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,3 +53,16 @@ def apply_directly(function: type[torch.autograd.Function], *arguments: Any) -> 
 def outside_graphs(function: Any) -> Any:
     """As torch.compiler.disable, but it imports the compiler only when the function is first called."""
     return torch._disable_dynamo(function)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def replica(module: Any, of_child: Callable[[torch.nn.Module], torch.nn.Module]) -> torch.nn.Module:
+    """An uncompiled module with the same tensors and hooks, attributes of its own, and `of_child` of each child."""
+    module = vars(module)["_modules"].get("_orig_mod", module)
+    twin = object.__new__(type(module))
+    children = {name: None if child is None else of_child(child) for name, child in module._modules.items()}
+    vars(twin).update(vars(module), _modules=children, _compiled_call_impl=None)
+    return twin

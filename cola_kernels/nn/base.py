@@ -53,13 +53,6 @@ def defaults_for(update: str, normalized: Settings) -> Settings:
     return normalized._replace(lr=0.01, weight_decay=0.0) if update == "sgd" else normalized
 
 
-def not_a_parameter(name: str) -> ValueError:
-    return ValueError(
-        f"{name!r} is no longer a Parameter of the layer, so it cannot be updated in place; "
-        "remove the pruning or parametrisation"
-    )
-
-
 def master_dtype(dtype: torch.dtype | None) -> torch.dtype:
     """Weights and statistics are never narrower than fp32, where one step's small update would be rounded away."""
     dtype = dtype or torch.get_default_dtype()

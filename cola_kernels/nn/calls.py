@@ -73,15 +73,24 @@ def try_short(
     return run_short(design, model, inputs, targets, state, batch_first)
 
 
+def cut_from_history(inputs: Tensor, batch: Batch) -> Batch:
+    """Refuses tangents, and cuts the state from an earlier call's graph."""
+    if in_forward_mode():
+        tensors = [part for part in (inputs, *batch) if isinstance(part, Tensor)]
+        if any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise NotImplementedError("an online net has no forward-mode derivative; use the modules of to_torch()")
+    state = batch.state
+    if state is not None and state.requires_grad and not torch.compiler.is_compiling() and _comes_from_a_net(state):
+        return batch._replace(state=state.detach())
+    return batch
+
+
 def _prepared(design: Design, batch: Batch) -> Batch:
-    """Refuses tangents, gives the state the planes that this call has, and cuts it from an earlier call's graph."""
-    if in_forward_mode() and any(unpack_dual(part).tangent is not None for part in batch if isinstance(part, Tensor)):
-        raise NotImplementedError("an online net has no forward-mode derivative; use the modules of to_torch()")
+    """Also gives the state the planes that this call has."""
+    batch = cut_from_history(batch.inputs, batch)
     state = batch.state
     if state is None:
         return batch
-    if state.requires_grad and not torch.compiler.is_compiling() and _comes_from_a_net(state):
-        state = state.detach()
     missing = design.state_shape(0, batch.targets is not None)[1] - state.shape[-3]
     if missing:
         state = torch.nn.functional.pad(state, (0, 0, 0, 0, 0, missing))  # a negative amount cuts the traces off
@@ -97,12 +106,28 @@ def _requiring_grad(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad and torch.is_grad_enabled()]
 
 
+def join_to_graph(inputs: Tensor, batch: Batch, results: Results, batch_first: bool) -> Result:
+    """The loss gets its derivative by the inputs. Any other derivative of a result raises when it is asked for."""
+    others = _requiring_grad(batch.targets, batch.state, batch.step_weights)
+    sources = _requiring_grad(inputs) + others
+    loss: Any = results.loss
+    outputs, state = as_given(results.outputs, batch_first), results.state
+    if results.input_grad is not None:
+        loss = LossOfInputs.apply(inputs, loss, results.input_grad)
+    if others and loss is not None:
+        loss = WithoutDerivative.apply(loss, others[0], "loss")
+    if sources and outputs is not None:
+        outputs = WithoutDerivative.apply(outputs, sources[0], "outputs")
+    if sources and loss is None:
+        state = WithoutDerivative.apply(state, sources[0], "outputs")
+    return Result(outputs, loss, state)
+
+
 def learn(design: Design, models: list[Model], batch: Batch, request: Request) -> Result:
     if batch.targets is None:
         raise TypeError("targets is None; to run without learning, call the layer itself")
     batch = _prepared(design, batch)
-    inputs, others = batch.inputs, _requiring_grad(batch.targets, batch.state, batch.step_weights)
-    sources = _requiring_grad(inputs) + others
+    inputs = batch.inputs
     if _requiring_grad(inputs):
         request = request._replace(input_grad=True)
     if is_eager(inputs):
@@ -111,17 +136,10 @@ def learn(design: Design, models: list[Model], batch: Batch, request: Request) -
         detached = Batch(*(part.detach() if isinstance(part, Tensor) else part for part in batch))  # type: ignore[arg-type]
         results, faults = dispatch(design, models, detached, request)
 
-    loss: Any = results.loss
-    outputs, state = as_given(results.outputs, request.batch_first), results.state
-    if request.input_grad:
-        loss = LossOfInputs.apply(inputs, loss, results.input_grad)
-    if others:
-        loss = WithoutDerivative.apply(loss, others[0], "loss")
-    if sources and outputs is not None:
-        outputs = WithoutDerivative.apply(outputs, sources[0], "outputs")
+    result = join_to_graph(inputs, batch, results, request.batch_first)
     if faults is None or torch.compiler.is_compiling():
-        return Result(outputs, loss, state)
-    result = CapturedResult(outputs, loss, state)
+        return result
+    result = CapturedResult(*result)
     result.raise_faults = partial(raise_faults, faults, design, models, batch, request.batch_first)
     return result
 

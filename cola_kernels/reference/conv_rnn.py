@@ -4,19 +4,21 @@ A position counts as a row in every mean, so the statistics and the step sizes a
 """
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from cola_kernels.reference import losses
 from cola_kernels.reference.network import with_one
-from cola_kernels.reference.readout import Readout, Score
-from cola_kernels.reference.rule import EPS, LoopGain
-from cola_kernels.reference.scans import signal
-from cola_kernels.reference.step_size import DECAY
+from cola_kernels.reference.rule import EPS, LoopGain, Signal, teaching_signal, track_loop_gain
+from cola_kernels.reference.step_size import SURGE_SHARE, StepSize, move
+from cola_kernels.spec.design import GAIN, NORMS, Design
+from cola_kernels.spec.settings import Settings
 
 
 @dataclass
 class Convolution:
-    """3x3, with zero padding of 1."""
+    """3x3, with zero padding of 1. Learning changes its arrays in place."""
 
     K: np.ndarray  # [out, 3, 3, in]
     b: np.ndarray
@@ -40,9 +42,10 @@ class Convolution:
 
     def update(self, d: np.ndarray, x: np.ndarray, shrink: float) -> None:
         """d holds the step sizes already."""
-        self.K, self.b = shrink * self.K, shrink * self.b - d.sum(axis=(0, 1, 2))
+        self.K *= shrink
+        self.b[:] = shrink * self.b - d.sum(axis=(0, 1, 2))
         for i, j, window in self._windows(_pad(x)):
-            self.K[:, i, j] -= np.einsum("byxo,byxi->oi", d, window)
+            self.K[:, i, j] -= np.tensordot(d, window, ((0, 1, 2), (0, 1, 2)))
 
 
 def _pad(x: np.ndarray) -> np.ndarray:
@@ -54,17 +57,36 @@ def _patches(x: np.ndarray) -> np.ndarray:
     return with_one(3 * x.reshape(len(x), -1) / np.sqrt(x[0, ..., 0].size))
 
 
+def _unweighted(d: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """d / w at each position of the scored rows."""
+    return (d[w > 0] / w[w > 0, None, None, None]).reshape(-1, d.shape[3])
+
+
+class Lesson(NamedTuple):
+    """What one scored step leaves for the input convolution and the encoder."""
+
+    delta: np.ndarray
+    steps: np.ndarray  # [H]
+    w: np.ndarray
+    rate: float
+
+
 @dataclass
 class ConvRNN:
+    head: Design
+    settings: Settings
     encoder: list[Convolution]  # each followed by a ReLU
-    encoder_norms: list[np.ndarray]  # per layer, the averages of 1, of |patch|^2 and of each channel's (d / w)^2
-    input: Convolution  # K_xh and b
-    recurrent: Convolution  # K_hh; its bias stays 0
-    gain: LoopGain
-    readout: Readout
+    encoder_norms: list[np.ndarray | None]  # None for a frozen layer
     encoder_lr_ratio: float
-    # Each scored step's delta, step sizes, w and rate, until `update_input_layers` uses them.
-    owed: list[tuple[np.ndarray, np.ndarray, np.ndarray, float]] = field(default_factory=list)
+    input: Convolution  # K_xh and b
+    K_hh: np.ndarray
+    readout: np.ndarray  # [W_hy b_y]
+    stats: np.ndarray
+    norms: np.ndarray
+    lessons: list[Lesson] = field(default_factory=list)  # since the present images were first shown
+
+    def norm(self, name: str) -> np.ndarray:
+        return self.norms[(*NORMS, "pre").index(name), ...]
 
     def encode(self, images: np.ndarray) -> list[np.ndarray]:
         maps = [images]
@@ -72,48 +94,86 @@ class ConvRNN:
             maps.append(np.maximum(layer(maps[-1]), 0))
         return maps
 
+    def forward(self, h: np.ndarray, r: np.ndarray, features: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The new h, the new trace r of its mean, and the outputs."""
+        h = np.tanh(self._recurrent()(h) + self.input(features))
+        kappa = self.settings.readout_decay
+        r = kappa * r + (1 - kappa) * h.mean(axis=(1, 2))
+        return h, r, with_one(r) @ self.readout.T
+
     def learn(
-        self, state: np.ndarray, images: np.ndarray, target: np.ndarray, w: np.ndarray, lr: float
-    ) -> tuple[np.ndarray, Score]:
-        """`state` is [6, rows, Y, X, H]: h, the trace r of its mean, and the last s, delta, slope and scored."""
+        self, state: np.ndarray, features: np.ndarray, y: np.ndarray, w: np.ndarray, lr: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """One step from `state`, [STATE, rows, Y, X, H]. Returns the new state, the outputs, the losses and w."""
         _, _, Y, X, H = state.shape
-        h_prev, features = state[0], self.encode(images)[-1]
-        h = np.tanh(self.recurrent(h_prev) + self.input(features))
-        score, settings = self.readout.score(state[1, :, 0, 0], h.mean(axis=(1, 2)), target, w), self.readout.settings
+        h, r, o = self.forward(state[0], state[1, :, 0, 0], features)
+        loss, error, has_target = losses.compare(self.head.loss, o, y)
+        w = np.where(has_target, w, 0)
+        e = w[:, None] * error
+        g = (1 - self.settings.readout_decay) * e @ self.readout[:, :-1]
 
-        scored, slope = score.w > 0, 1 - h**2
-        s = slope * score.g[:, None, None] / (Y * X)
-        prev = state[2:].reshape(4, -1, H)
-        now = signal(s.reshape(-1, H), slope.reshape(-1, H), self.gain, prev, scored.repeat(Y * X), settings)
-        now = now.reshape(4, *h.shape)
-        if scored.any():
-            delta = now[1]
-            unweighted = delta[scored] / score.w[scored, None, None, None]
+        scored = np.broadcast_to((w > 0)[:, None, None, None], h.shape)
+        slope = np.where(scored, 1 - h**2, 0)
+        gain = LoopGain(*self.stats[: len(GAIN)])
+        gain.mu = np.clip(gain.mu, -self.settings.mu_max, self.settings.mu_max)
+        now = teaching_signal(slope * g[:, None, None] / (Y * X), slope, gain.mu)
+        if w.any():
+            rows = (Signal(*np.reshape(signal, (3, -1, H))) for signal in (now, state[2:5]))
+            track_loop_gain(gain, next(rows), next(rows), (scored & (state[5] > 0))[..., 0].ravel(), self.settings)
+            self.stats[: len(GAIN)] = list(vars(gain).values())
+            self._update(lr, w, e, with_one(r), now.delta, state[0], features)
+        return np.array([h, np.broadcast_to(r[:, None, None], h.shape), *now, scored]), o, loss, w
+
+    def _recurrent(self) -> Convolution:
+        return Convolution(self.K_hh, np.zeros(len(self.K_hh)))
+
+    def _update(
+        self,
+        lr: float,
+        w: np.ndarray,
+        e: np.ndarray,
+        post: np.ndarray,
+        delta: np.ndarray,
+        h_prev: np.ndarray,
+        features: np.ndarray,
+    ) -> None:
+        """The readout and K_hh learn at every step."""
+        scored, (_, Y, X, H) = w > 0, delta.shape
+        rate, step_o, steps = lr, lr / scored.sum(), np.full(H, lr / scored.sum())
+        if self.head.update == "normalized":
+            sizes = StepSize(self.norm("mass"), self.norm("error"), lr, e[scored] / w[scored, None])
+            rate, step_o = sizes.rate, sizes.readout(self.norm("readout"), post[scored])
             pre = _patches(np.concatenate([h_prev, features], axis=3)[scored])
-            rate, step = self.readout.update(score, lr, pre, unweighted.reshape(-1, H))
-            if self.readout.normalized:
-                step = step / np.sqrt(Y * X)
-            self.recurrent.update(step * delta, h_prev, 1 - settings.weight_decay * rate)
-            self.recurrent.b[:] = 0
-            self.owed.append((delta, step, score.w, rate))
-        return np.array([h, np.broadcast_to(score.r[:, None, None], h.shape), *now]), score
+            steps = sizes.units(self.norm("pre"), pre, self.stats[len(GAIN)], _unweighted(delta, w)) / np.sqrt(Y * X)
+        shrink = 1 - self.settings.weight_decay * rate
+        if self.settings.readout_lr_ratio:
+            self.readout[:, :-1] *= shrink
+            self.readout -= self.settings.readout_lr_ratio * step_o * e.T @ post
+        self._recurrent().update(steps * delta, h_prev, shrink)
+        self.lessons.append(Lesson(delta, steps, w, rate))
 
-    def update_input_layers(self, images: np.ndarray) -> None:
-        """After each frame, or a still image's last step: K_xh learns the summed signal, the encoder the mean."""
-        if not self.owed:
-            return
-        delta, steps, weights, rates = map(np.array, zip(*self.owed, strict=True))
-        self.owed, maps, w, rate = [], self.encode(images), weights.mean(axis=0), self.encoder_lr_ratio * rates.mean()
+    def end_showing(self, maps: list[np.ndarray]) -> np.ndarray:
+        """After each frame, or a still image's last step: K_xh learns the summed signal, and the encoder the mean.
+
+        Returns the summed gradient by the images.
+        """
+        delta, steps, weights, rates = map(np.array, zip(*self.lessons, strict=True))
+        self.lessons = []
+        w, rate = weights.mean(axis=0), self.encoder_lr_ratio * rates.mean()
         g, scored = self.input.transposed(delta.mean(axis=0), maps[-1]), w > 0
-        shrink = np.prod(1 - self.readout.settings.weight_decay * rates)
+        shrink = np.prod(1 - self.settings.weight_decay * rates)
         self.input.update(steps.mean(axis=0) * delta.sum(axis=0), maps[-1], shrink)
         for index, layer in reversed(list(enumerate(self.encoder))):
-            x, d = maps[index], g * (maps[index + 1] > 0)
-            g, step = layer.transposed(d, x), rate / scored.sum()
-            if self.readout.normalized:
-                unweighted = (d[scored] / w[scored, None, None, None]).reshape(-1, d.shape[3])
+            x, d, norms = maps[index], g * (maps[index + 1] > 0), self.encoder_norms[index]
+            g = layer.transposed(d, x)
+            if norms is None:
+                continue
+            step = rate / scored.sum()
+            if self.head.update == "normalized":
+                signal = _unweighted(d, w)
                 pre_power = np.mean(np.sum(_patches(x[scored]) ** 2, axis=1))
-                norms = self.encoder_norms[index]
-                norms += (1 - DECAY) * (np.hstack([1, pre_power, np.mean(unweighted**2, axis=0)]) - norms)
-                step = rate / (np.sqrt(len(unweighted)) * norms[1] / norms[0] * np.sqrt(norms[2:] / norms[0] + EPS))
-            layer.update(step * d, x, 1 - self.readout.settings.weight_decay * rate)
+                move(norms, np.hstack([1, pre_power, np.mean(signal**2, axis=0)]))
+                pre_power = max(norms[1] / norms[0], SURGE_SHARE * pre_power)
+                step = rate / (np.sqrt(len(signal)) * pre_power * np.sqrt(norms[2:] / norms[0] + EPS))
+            layer.update(step * d, x, 1 - self.settings.weight_decay * rate)
+        return g * len(rates)

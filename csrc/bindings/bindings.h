@@ -36,6 +36,7 @@ void run_watched(int threads, Kernel kernel) {
 }
 
 void bind_runtime(py::module_& module);
+void bind_conv(py::module_& module);
 void bind_forecast(py::module_& module);
 void bind_online(py::module_& module);
 void bind_rnn(py::module_& module);

@@ -2,6 +2,7 @@
 
 PYBIND11_MODULE(_C, module) {
   cola::bind_runtime(module);
+  cola::bind_conv(module);
   cola::bind_forecast(module);
   cola::bind_online(module);
   cola::bind_rnn(module);

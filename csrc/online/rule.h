@@ -34,40 +34,66 @@ COLA_INLINE std::pair<V, V> sum_over(Rows rows, Index count, Add add) {
   return {first + odd_first, second + odd_second};
 }
 
-// Fits alpha, then mu, for the first vector of units in `stats` ([StatRow, units]), `now` and `prev`. `paired` lists
-// the `count` rows that are scored at this step and at the one before.
-template <class Real, class Rows>
-COLA_INLINE void track_loop_gain(Matrix<Real> stats, const Signal<Real>& now, const Signal<Real>& prev, Rows paired,
-                                 Index count, const Settings& settings) {
-  using V = Vec<Real>;
-  if (!count) return;
-  const Real per_row = Real(1) / count;
-  const auto average = [&](StatRow row, V sum, double rho) COLA_LAMBDA {
-    const V value = load(stats[row]) + Real(1 - rho) * (sum * per_row - load(stats[row]));
-    store(stats[row], value);
-    return value;
-  };
+// The rule's two fits, each as sums over rows and as what it makes of them. All work on the first vector of units in
+// `stats` ([StatRow, units]), `now` and `prev`. `paired` lists `count` rows that are scored at this step and the last.
 
-  auto [S, Q] = sum_over<V>(paired, count, [&](Index b, V& S, V& Q) COLA_LAMBDA {
+template <class Real>
+COLA_INLINE Vec<Real> move_stat(Real* stat, Vec<Real> sum, Index count, double rho) {
+  const Vec<Real> value = load(stat) + Real(1 - rho) * (sum * (Real(1) / count) - load(stat));
+  store(stat, value);
+  return value;
+}
+
+// The sums for S and Q.
+template <class Real, class Rows>
+COLA_INLINE auto persistence_sums(const Signal<Real>& now, const Signal<Real>& prev, Rows paired, Index count) {
+  using V = Vec<Real>;
+  return sum_over<V>(paired, count, [&](Index b, V& S, V& Q) COLA_LAMBDA {
     const V delta = load(now.delta[b]), delta_prev = load(prev.delta[b]);
     S += delta * delta_prev;
     Q += delta_prev * delta_prev;
   });
-  S = average(kStatS, S, settings.rho_alpha);
-  Q = average(kStatQ, Q, settings.rho_alpha);
-  const V alpha = clip(S / (Q + Real(kEps)), settings.alpha_max);
-  store(stats[kStatAlpha], alpha);
+}
 
-  auto [SAC, SAA] = sum_over<V>(paired, count, [&](Index b, V& SAC, V& SAA) COLA_LAMBDA {
+template <class Real>
+COLA_INLINE Vec<Real> fit_alpha(Matrix<Real> stats, Vec<Real> S, Vec<Real> Q, Index count, const Settings& settings) {
+  S = move_stat(stats[kStatS], S, count, settings.rho_alpha);
+  Q = move_stat(stats[kStatQ], Q, count, settings.rho_alpha);
+  const Vec<Real> alpha = clip(S / (Q + Real(kEps)), settings.alpha_max);
+  store(stats[kStatAlpha], alpha);
+  return alpha;
+}
+
+// The sums for SAC and SAA.
+template <class Real, class Rows>
+COLA_INLINE auto gain_sums(Vec<Real> alpha, const Signal<Real>& now, const Signal<Real>& prev, Rows paired,
+                           Index count) {
+  using V = Vec<Real>;
+  return sum_over<V>(paired, count, [&](Index b, V& SAC, V& SAA) COLA_LAMBDA {
     const V s = load(now.s[b]), carried = alpha * load(prev.s[b]);
     const V A = load(now.slope[b]) * carried - load(prev.slope[b]) * s;
     const V C = carried - s;
     SAC += A * C;
     SAA += A * A;
   });
-  SAC = average(kStatSAC, SAC, settings.rho_mu);
-  SAA = average(kStatSAA, SAA, settings.rho_mu);
+}
+
+template <class Real>
+COLA_INLINE void fit_mu(Matrix<Real> stats, Vec<Real> SAC, Vec<Real> SAA, Index count, const Settings& settings) {
+  SAC = move_stat(stats[kStatSAC], SAC, count, settings.rho_mu);
+  SAA = move_stat(stats[kStatSAA], SAA, count, settings.rho_mu);
   store(stats[kStatMu], clip(SAC / (SAA + Real(kEps)), settings.mu_max));
+}
+
+// Fits alpha, then mu, where one thread has all the rows.
+template <class Real, class Rows>
+COLA_INLINE void track_loop_gain(Matrix<Real> stats, const Signal<Real>& now, const Signal<Real>& prev, Rows paired,
+                                 Index count, const Settings& settings) {
+  if (!count) return;
+  const auto [S, Q] = persistence_sums(now, prev, paired, count);
+  const Vec<Real> alpha = fit_alpha(stats, S, Q, count, settings);
+  const auto [SAC, SAA] = gain_sums(alpha, now, prev, paired, count);
+  fit_mu(stats, SAC, SAA, count, settings);
 }
 
 }  // namespace cola::COLA_ISA

@@ -45,7 +45,7 @@ def crowded():
     return json.loads(subprocess.check_output([sys.executable, HERE / "crowded.py"], env=environment))
 
 
-@pytest.mark.parametrize("kernel", ["OnlineRNN", "RNN", "SLP"])
+@pytest.mark.parametrize("kernel", ["OnlineRNN", "RNN", "ConvRNN", "SLP"])
 def test_one_thread_takes_over_on_a_crowded_core_and_gives_the_same_bits(crowded, kernel):
     assert crowded[kernel]["same_bits"]
     assert crowded[kernel]["share_if_forced"] > 0.35

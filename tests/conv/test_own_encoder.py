@@ -7,17 +7,12 @@ import torch
 from torch import nn
 
 import cola_kernels as ck
+from tests.conv.support import stripes
 from tests.support import assert_unchanged, snapshot
 
 
 def encoder():
     return nn.Sequential(nn.Conv2d(1, 6, 3, padding=1), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2))
-
-
-def stripes(count):
-    """Noisy images whose class is the direction of their stripes."""
-    y, lines = torch.randint(2, (count,)), (torch.arange(8.0) % 2).expand(8, 8)
-    return torch.stack([lines, lines.T])[y, None] + 0.5 * torch.randn(count, 1, 8, 8), y
 
 
 @pytest.mark.parametrize("build", [lambda: None, encoder, nn.Identity], ids=["default", "own", "none"])
@@ -45,14 +40,18 @@ def test_inference_a_frozen_layer_and_a_refused_call_leave_the_encoder():
     assert not torch.equal(net.encoder[1].weight, before["encoder.1.weight"])
 
 
-def test_a_module_with_the_default_encoders_layers_learns_as_the_default_does():
-    net, (x, y) = ck.ConvRNN(1, 4, 2, dtype=torch.float64, weight_decay=0.1), stripes(12)
-    twin = copy.deepcopy(net)
-    twin.encoder.append(nn.Identity())
-    for each in (net, twin):
-        each.learn(x, y)
-        each.learn(x.view(3, 4, 1, 8, 8), [0, 1, -100, 1], lengths=[3, 1, 2, 2], step_weights=[0.5, 1, 2])
-    torch.testing.assert_close(snapshot(twin), snapshot(net), rtol=1e-10, atol=1e-14)
+def test_inference_never_touches_the_encoders_flags():
+    net, flags = ck.ConvRNN(1, 4, 2, encoder=encoder()), []
+    net.encoder[1].register_forward_hook(lambda running, *_: flags.append((running.training, net.encoder[1].training)))
+    net(stripes(3)[0])
+    assert set(flags) == {(False, True)}
+
+
+def test_an_encoder_whose_layers_have_changed_is_refused():
+    net = ck.ConvRNN(1, 4, 2)
+    net.encoder = ck.ConvRNN(1, 4, 2, encoder=(3, 16)).encoder
+    with pytest.raises(ValueError, match="make a new ConvRNN"):
+        net.learn(*stripes(3))
 
 
 def test_padding_stays_out_of_the_batch_statistics():

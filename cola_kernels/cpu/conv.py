@@ -1,0 +1,13 @@
+"""ConvRNN's time loop in C++."""
+
+import torch
+from torch import Tensor
+
+from cola_kernels.cpu.runtime import extension
+from cola_kernels.spec.conv import ConvModel
+from cola_kernels.spec.online import Batch, Results
+
+
+def run(model: ConvModel, batch: Batch, images: Tensor, results: Results) -> int | None:
+    """Returns None, having done nothing, if the model's tensors lack the shapes, types or layout that it needs."""
+    return extension.run_conv(model, batch, images, results, torch.get_num_threads())
