@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -65,6 +64,6 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
         raise ValueError(f"backend is {backend!r}, expected one of {', '.join(map(repr, BACKENDS))}")
     if pick_backend(backend, device) == "triton":
         return import_module("cola_kernels.ops.paths.scan").ChosenPasses(backend)
-    if backend != "reference" and find_spec("cola_kernels.cpu.scan"):
+    if backend != "reference":
         return on_cpp(import_module("cola_kernels.cpu.scan"), device)
     return Products(scan_oracle)

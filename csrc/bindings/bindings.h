@@ -39,7 +39,7 @@ void bind_runtime(py::module_& module);
 void bind_conv(py::module_& module);
 void bind_forecast(py::module_& module);
 void bind_online(py::module_& module);
-void bind_rnn(py::module_& module);
+void bind_scan(py::module_& module);
 void bind_slp(py::module_& module);
 
 }  // namespace cola

@@ -5,6 +5,6 @@ PYBIND11_MODULE(_C, module) {
   cola::bind_conv(module);
   cola::bind_forecast(module);
   cola::bind_online(module);
-  cola::bind_rnn(module);
+  cola::bind_scan(module);
   cola::bind_slp(module);
 }
