@@ -37,7 +37,7 @@ class Synapses {
   Synapses(Workspace& space, const WeightColumns<Real>& columns, const Batch& batch, SynapseUse use)
       : use_(use), rows_(columns.rows), columns_(columns.planes * columns.pitch()) {
     const Index bytes = rows_ * columns.planes * columns.width * sizeof(Real);
-    if (use.trained && !use.sparse && !use.passes_down && bytes > kHoldFromBytes) {
+    if (use.trained && use.diagonal < 0 && !use.passes_down && bytes > kHoldFromBytes) {
       most_held_ = bytes > kHoldMoreFromBytes ? kMostHeld : 8;
     }
     // Copying pays through the products that follow, so a short call works on the weights where they are.
