@@ -32,6 +32,12 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def clip(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """To +-most. A NaN stays."""
+    return tl.where(x > most, most, tl.where(x < -most, -most, x))
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return inverse(1 + exp(-x))
 

@@ -1,14 +1,16 @@
-"""The online layer's time loop in Triton."""
+"""One call of the step engine."""
+
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from cola_kernels.gpu import losses
 from cola_kernels.gpu.common import replay, runtime
-from cola_kernels.gpu.common.runtime import count
-from cola_kernels.gpu.online import table
-from cola_kernels.gpu.online.paths import ResidentPath, TiledPath
-from cola_kernels.gpu.online.workspace import Workspace, make_shape
-from cola_kernels.job import Batch, Design, Faults, Model, Results
+from cola_kernels.gpu.online import paths, table
+from cola_kernels.gpu.online.layout import Shape
+from cola_kernels.gpu.online.workspace import Workspace
+from cola_kernels.spec.design import Design
+from cola_kernels.spec.online import Batch, Faults, Model, Results
 
 # A long call waits for the GPU this often, so that it stops soon after Ctrl-C or a fault.
 STEPS_BETWEEN_CHECKS = 2048
@@ -24,10 +26,37 @@ def problem_of(design: Design, models: list[Model], batch: Batch, results: Resul
         precision=runtime.precision(like),
         learn=batch.targets is not None,
         input_grad=results.input_grad is not None,
-        trace=design.cell != "tanh" or any(model.settings.readout_decay for model in models),
+        trace=any(model.settings.readout_decay for model in models),
         deterministic=torch.are_deterministic_algorithms_enabled(),
         processors=runtime.processors(like.device),
         hopper=runtime.is_hopper(like.device),
+    )
+
+
+def _shape_of(problem: table.Problem, P: table.Resident | table.Tiled, batch: Batch, results: Results) -> Shape:
+    """`batch` and `results` lead with the models' axis."""
+    design = problem.design
+    data = (batch.inputs, batch.lengths, batch.resets, batch.targets, batch.step_weights, batch.schedule)
+    return Shape(
+        loss=losses.kernel_of(design.loss),
+        D=design.input_size,
+        K=design.outputs,
+        targets=design.output_size,
+        L=len(design.layers),
+        R=runtime.count(problem.rows, P.rows) * P.rows,
+        W=design.width,
+        input_width=P.input_width,
+        tokens=design.tokens,
+        learn=problem.learn,
+        normalized=problem.learn and design.update == "normalized",
+        trace=problem.trace,
+        ragged=batch.lengths is not None,
+        resets=batch.resets is not None,
+        input_grad=problem.input_grad,
+        activity=results.hidden is not None,
+        own_data=len(results.state) > 1 and any(tensor is not None and tensor.stride(0) for tensor in data),
+        forward=problem.precision[0],
+        backward=problem.precision[1],
     )
 
 
@@ -35,25 +64,23 @@ def run(path: str, design: Design, models: list[Model], batch: Batch, results: R
     """If the GPU refuses the path's kernels, the error comes before any model has changed."""
     like, problem = results.state, problem_of(design, models, batch, results)
     with runtime.on_device(like.device), torch.inference_mode():
-        batch, results = batch.per_model(design, len(models)), results.per_model()
-        T, B = batch.size(design.tokens)
         M, P = len(models), table.TILES[path](problem)
-        rows = count(B, P.rows) * P.rows
-        if isinstance(P, table.Resident):
-            C = make_shape(design, rows, P.width, problem.precision, problem.trace, batch, results)
-            return _run_windows(ResidentPath(C, P, M, T, like), models, batch, results)
-
-        tiles, width = P, 0 if design.tokens else design.input_size
-        C = make_shape(design, rows, width, problem.precision, problem.trace, batch, results)
-        with replay.borrow((C, P, M, like.dtype), like.device, lambda: TiledPath(C, tiles, M, like)) as space:
+        batch, results = batch.per_model(design, M), results.per_model()
+        C = _shape_of(problem, P, batch, results)
+        kind: Any = paths.ResidentPath if isinstance(P, table.Resident) else paths.TiledPath
+        sizes = design, C, P, M, kind.longest_window(batch.size(design.tokens)[0])
+        with replay.borrow((sizes, like.dtype), like.device, lambda: kind(*sizes, like)) as space:
             return _run_windows(space, models, batch, results)
 
 
 def _run_windows(space: Workspace, models: list[Model], batch: Batch, results: Results) -> Faults:
-    faults, captured = space.work.faults, runtime.capturing(space.work.faults.device)
-    learnt = space.load(models, batch.state)
-    unchanged = space.work.nets.clone() if captured and space.C.learn else None
-    T, _ = batch.size(space.C.tokens)
+    faults, captured = space.work.faults, runtime.capturing(space.memory.device)
+    T, B = batch.size(space.C.tokens)
+    space.copy_in(models, batch.state)
+    learnt = space.memory[:, : space.starts["loss"] if space.C.learn else 0]
+    unchanged = learnt.clone() if captured else learnt
+    if space.C.normalized:
+        space.start_learning(models)
     unchecked = 0
     for first in range(0, T, space.steps):
         steps = min(space.steps, T - first)
@@ -65,21 +92,18 @@ def _run_windows(space: Workspace, models: list[Model], batch: Batch, results: R
         space.run(steps)
         space.unstage(results, first, steps)
         unchecked += steps
-    space.finish(results)
+    results.state.copy_(space.views["state"][..., :B, :])
+    if results.loss is not None:
+        space.stop_learning(results)
+        results.loss.copy_(space.views["loss"])
 
-    if captured:
-        _undo_if_failed(space, unchanged, results)
+    if captured:  # A replayed graph cannot raise. It keeps the old weights, and returns NaN in place of garbage.
+        failed = faults.any()
+        torch.where(failed, unchanged, learnt, out=learnt)
+        for tensor in (results.outputs, results.loss, results.input_grad):
+            if tensor is not None:
+                tensor.masked_fill_(failed, torch.nan)
     codes = faults if captured else faults.tolist()
     if space.C.learn and (captured or not any(codes)):
-        torch._foreach_copy_(learnt, space.homes[: len(learnt)])
+        space.copy_back(models)
     return codes
-
-
-def _undo_if_failed(space: Workspace, unchanged: Tensor | None, results: Results) -> None:
-    """A replayed graph cannot raise. It keeps the old weights, and returns NaN in place of garbage."""
-    failed = space.work.faults.any()
-    if unchanged is not None:
-        torch.where(failed, unchanged, space.work.nets, out=space.work.nets)
-    for tensor in (results.outputs, results.loss, results.input_grad):
-        if tensor is not None:
-            tensor.masked_fill_(failed, torch.nan)

@@ -1,7 +1,7 @@
-"""How the programs of one model pass h, the outputs and two sums to each other, with one barrier a step.
+"""How the programs of one model pass activities and sums to each other, with one barrier a step.
 
-Step t's values go to slot t % 3. Two slots would not do: after the barrier a slow program still reads h of step
-t - 1 for its update, while a fast one already writes step t + 1's. Loads skip the L1 cache, which is not coherent.
+Step t's values go to slot t % 3. Outputs that are summed by atomics need the third: one slot is cleared while a second
+is added to and a slow program still reads the last. Loads skip the L1 cache, which is not coherent.
 """
 
 from typing import NamedTuple
@@ -9,9 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.online.layout import TIMED_OUT, report
+from cola_kernels.gpu.online.layout import report
+from cola_kernels.spec import online
 
-SLOTS = tl.constexpr(3)
+SLOTS, TIMED_OUT = tl.constexpr(3), tl.constexpr(online.TIMED_OUT)
 COUNTER_STRIDE = tl.constexpr(32)  # a cache line for each model's counter
 GIVEN_UP = tl.constexpr(1 << 30)  # above any number of arrivals in one window
 
@@ -19,9 +20,11 @@ GIVEN_UP = tl.constexpr(1 << 30)  # above any number of arrivals in one window
 class Exchange(NamedTuple):
     """Zeroed before each window, except that the last slot of `h` gets the h that it starts from."""
 
-    h: tl.tensor  # [M, SLOTS, R, columns], with the next step's resets applied
+    h: tl.tensor  # [M, SLOTS, R, columns]
+    z: tl.tensor  # likewise: the centred h_prev
     outputs: tl.tensor  # [M, SLOTS, parts, R, outs]: each program's share. With atomics, one part holds their sum
-    powers: tl.tensor  # [M, SLOTS, parts, 2]: each program's share of |h_prev|^2 and |r|^2
+    powers: tl.tensor  # [M, SLOTS, parts, 2]: each program's share of |z|^2 and |r|^2
+    offsets: tl.tensor  # [M, SLOTS, parts, R]: and of z . centre
     arrivals: tl.tensor  # int32 [M, COUNTER_STRIDE]
 
 
@@ -50,49 +53,40 @@ def slot_of(m: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def output_offsets(P: tl.constexpr) -> tl.tensor:
-    return tl.arange(0, P.outs)[:, None] + tl.arange(0, P.rows)[None, :] * P.outs
+def output_places(exchange: Exchange, index: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    offsets = tl.arange(0, P.outs)[:, None] + tl.arange(0, P.rows)[None, :] * P.outs
+    return exchange.outputs + offsets + index * (P.rows * P.outs)
 
 
 @triton.jit
 def send_outputs(
     exchange: Exchange, m: tl.tensor, t: tl.tensor, part: tl.tensor, o: tl.tensor, P: tl.constexpr
 ) -> None:
-    TILE: tl.constexpr = P.rows * P.outs
-    at = exchange.outputs + output_offsets(P)
     if P.atomic:
-        tl.atomic_add(at + slot_of(m, t) * TILE, o, sem="relaxed")
+        tl.atomic_add(output_places(exchange, slot_of(m, t), P), o, sem="relaxed")
         if part == 0:  # The next slot was last read two barriers ago, and is added to after the coming one.
-            tl.store(at + slot_of(m, t + 1) * TILE, 0.0)
+            tl.store(output_places(exchange, slot_of(m, t + 1), P), 0.0)
     else:
-        tl.store(at + (slot_of(m, t) * P.parts + part) * TILE, o)
+        tl.store(output_places(exchange, slot_of(m, t) * P.parts + part, P), o)
 
 
 @triton.jit
-def receive_outputs(exchange: Exchange, m: tl.tensor, t: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    TILE: tl.constexpr = P.rows * P.outs
-    at = exchange.outputs + output_offsets(P)
-    if P.atomic:
-        o = tl.load(at + slot_of(m, t) * TILE, cache_modifier=".cg")
-    else:
-        at += slot_of(m, t) * P.parts * TILE
-        o = tl.load(at, cache_modifier=".cg")
-        for part in tl.static_range(1, tl.constexpr(P.parts)):
-            o += tl.load(at + part * TILE, cache_modifier=".cg")
+def receive_outputs(exchange: Exchange, slot: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    SHARES: tl.constexpr = 1 if P.atomic else P.parts
+    at = output_places(exchange, slot * SHARES, P)
+    o = tl.load(at, cache_modifier=".cg")
+    for part in tl.static_range(1, SHARES):
+        o += tl.load(at + part * (P.rows * P.outs), cache_modifier=".cg")
     return o
 
 
 @triton.jit
-def send_powers(
-    exchange: Exchange, m: tl.tensor, t: tl.tensor, part: tl.tensor, powers: tl.tuple, P: tl.constexpr
-) -> None:
-    at = exchange.powers + (slot_of(m, t) * P.parts + part) * 2
-    tl.store(at, powers[0])
-    tl.store(at + 1, powers[1])
+def send_share(at: tl.tensor, slot: tl.tensor, part: tl.tensor, share: tl.tensor, P: tl.constexpr) -> None:
+    tl.store(at + (slot * P.parts + part) * share.shape[0] + tl.arange(0, share.shape[0]), share)
 
 
 @triton.jit
-def receive_powers(exchange: Exchange, m: tl.tensor, t: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def sum_shares(at: tl.tensor, slot: tl.tensor, SIZE: tl.constexpr, P: tl.constexpr) -> tl.tensor:
     parts = tl.arange(0, P.columns // P.units)[:, None]
-    at = exchange.powers + (slot_of(m, t) * P.parts + parts) * 2 + tl.arange(0, 2)[None, :]
-    return tl.split(tl.sum(tl.load(at, parts < P.parts, 0.0, cache_modifier=".cg"), 0))
+    at += (slot * P.parts + parts) * SIZE + tl.arange(0, SIZE)[None, :]
+    return tl.sum(tl.load(at, parts < P.parts, 0.0, cache_modifier=".cg"), 0)

@@ -1,7 +1,7 @@
-"""The kernels on either side of the time loop. They check values, and run in parallel over steps or weights.
+"""The kernels on either side of the time loop, which check values in parallel over steps or over memory.
 
-`stage` turns a window of the caller's data, of any types and strides, into the one form that the loop reads. So the
-loop's kernels are the same whichever optional arguments a call has, and no check lies on a step's critical path.
+`stage` turns a window of the caller's data, of any types and strides, into the one form that the loop reads. So no
+check lies on a step's critical path.
 """
 
 from typing import NamedTuple
@@ -9,10 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.tiles import span
-from cola_kernels.gpu.online.layout import BAD_INPUT, DIVERGED, LIMIT, Work, report
-from cola_kernels.gpu.online.losses import NO_CLASS, ramp
+from cola_kernels.gpu.common.rule import store_three
+from cola_kernels.gpu.common.tiles import next_axis, span
+from cola_kernels.gpu.online.layout import Work, report
+from cola_kernels.spec import losses, online
 
+LIMIT, NO_CLASS = tl.constexpr(losses.LIMIT), tl.constexpr(losses.NO_CLASS)
+MOST_LABEL_WEIGHT, BAD_INPUT = tl.constexpr(losses.MOST_LABEL_WEIGHT), tl.constexpr(online.BAD_INPUT)
 AUDIT_BLOCK = tl.constexpr(4096)
 
 
@@ -43,30 +46,31 @@ def locate(tensor: tl.tensor, strides: tl.tuple, m: tl.tensor, t: tl.tensor, row
 
 
 @triton.jit
+def within(values: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
+    """A plain comparison would round the bounds to fp32."""
+    return (values >= tl.full((), LOW, values.dtype)) & (values <= tl.full((), HIGH, values.dtype))
+
+
+@triton.jit
 def stage_inputs(
     work: Work, at: tl.tensor, step: tl.tensor, to: tl.tensor, live: tl.tensor, C: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tuple:
-    """Returns each row's |u|^2, and whether it is bad."""
-    power = tl.full(live.shape, 0, work.nets.dtype.element_ty)
+) -> tl.tensor:
+    """Returns whether each row is bad."""
+    bad = tl.full(live.shape, 0, tl.int1)
     if C.tokens:
         ids = tl.load(at, live, 0).to(tl.int64)
         bad = (ids < 0) | (ids >= C.D)
-        ids = tl.where(bad, 0, ids)
-        power += 1
-        if C.width == 0:
-            tl.store(work.inputs + to, ids.to(tl.int32))
-    else:
-        bad = power != 0
-    for start in range(0, C.width, CHUNK):
+        if C.input_width == 0:
+            tl.store(work.inputs + to, tl.where(bad, 0, ids).to(tl.int32))
+    for start in range(0, C.input_width, CHUNK):
         k = (start + tl.arange(0, CHUNK)).to(tl.int64)[None, :]
         if C.tokens:
-            u = ((ids[:, None] == k) & live[:, None]).to(power.dtype)
+            u = ((ids[:, None] == k) & live[:, None]).to(work.keep.dtype.element_ty)
         else:
-            u = tl.load(at[:, None] + k * step, live[:, None] & (k < C.D), 0).to(power.dtype)
-            bad |= tl.max(tl.where(tl.abs(u) <= LIMIT, 0, 1), 1) > 0
-            power += tl.sum(u * u, 1)
-        tl.store(work.inputs + to[:, None] * C.width + k, u, k < C.width)
-    return power, bad
+            u = tl.load(at[:, None] + k * step, live[:, None] & (k < C.D), 0).to(work.keep.dtype.element_ty)
+            bad |= tl.max(tl.where(within(u, -LIMIT, LIMIT), 0, 1), 1) > 0
+        tl.store(work.inputs + to[:, None] * C.input_width + k, u, k < C.input_width)
+    return bad
 
 
 @triton.jit
@@ -74,21 +78,22 @@ def stage_targets(
     work: Work, at: tl.tensor, step: tl.tensor, to: tl.tensor, live: tl.tensor, C: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tuple:
     """Returns whether each row has a target, and whether it is bad."""
-    if C.classes:
+    if C.loss.entry.ids:
         y = tl.load(at, live, 0).to(tl.int64)
         known = live & (y != NO_CLASS)
-        bad = known & ((y < 0) | (y >= C.K))
+        bad = known & ((y < 0) | (y >= C.targets))
         tl.store(work.targets + to, y.to(tl.int32))
     else:
         known = tl.full(live.shape, 0, tl.int1)
         bad = known
-        for start in range(0, C.K, CHUNK):
+        for start in range(0, C.targets, CHUNK):
             k = (start + tl.arange(0, CHUNK)).to(tl.int64)[None, :]
-            real = live[:, None] & (k < C.K)
-            y = tl.load(at[:, None] + k * step, real, 0).to(work.nets.dtype.element_ty)
-            known |= tl.max(tl.where(real & (y == y), 1, 0), 1) > 0
-            bad |= tl.max(tl.where(tl.abs(y) > LIMIT, 1, 0), 1) > 0
-            tl.store(work.targets + to[:, None] * C.K + k, y, k < C.K)
+            real = live[:, None] & (k < C.targets)
+            y = tl.load(at[:, None] + k * step, real, 0).to(work.keep.dtype.element_ty)
+            given = real & (y == y)
+            known |= tl.max(given.to(tl.int32), 1) > 0
+            bad |= tl.max((given & ~within(y, C.loss.entry.low, C.loss.entry.high)).to(tl.int32), 1) > 0
+            tl.store(work.targets + to[:, None] * C.targets + k, y, k < C.targets)
     return known, bad
 
 
@@ -107,15 +112,15 @@ def stage(
     B: tl.int64,
     F: tl.int64,
     C: tl.constexpr,
-    RAMP: tl.constexpr,
+    WEIGHTING: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """One program for each step of the window and each feed."""
+    """One program for each step of the window and each feed. WEIGHTING gives the default step weights."""
     fed = tl.program_id(0).to(tl.int64)
     m, t = fed % F, first + fed // F
-    zeros = tl.full((ROWS,), 0, work.nets.dtype.element_ty)
-    n, weight, power, bad = zeros, zeros, zeros, zeros != 0
+    zeros = tl.full((ROWS,), 0, work.keep.dtype.element_ty)
+    n, weight, bad = zeros, zeros, zeros != 0
     for block in range(C.R // ROWS):
         rows = span(block, ROWS).to(tl.int64)
         to = fed * C.R + rows
@@ -130,57 +135,52 @@ def stage(
         tl.store(work.keep + to, keep)
 
         at = locate(inputs, strides.inputs, m, t, rows)
-        squares, bad_input = stage_inputs(work, at, stride(strides.inputs[3]), to, live, C, CHUNK)
-        bad |= bad_input
+        bad |= stage_inputs(work, at, stride(strides.inputs[3]), to, live, C, CHUNK)
         w = zeros
         if C.learn:
             at = locate(targets, strides.targets, m, t, rows)
             known, bad_target = stage_targets(work, at, stride(strides.targets[3]), to, live, C, CHUNK)
             if step_weights is not None:
                 w = tl.load(locate(step_weights, strides.step_weights, m, t, rows), live, 0).to(zeros.dtype)
-            elif RAMP:
-                w = ramp(t.to(zeros.dtype), length.to(zeros.dtype), C.classes)
+            elif WEIGHTING == "last":
+                w = (t == length - 1).to(zeros.dtype)
+            elif WEIGHTING == "ramp":
+                w = 2 * (t + 1).to(zeros.dtype) / (length + 1).to(zeros.dtype)
+                if C.loss.entry.scores:
+                    w = w * MOST_LABEL_WEIGHT / tl.maximum(length, MOST_LABEL_WEIGHT).to(zeros.dtype)
             else:
                 w = zeros + 1
-            bad |= bad_target | (live & ~((w >= 0) & (w <= LIMIT)))
+            bad |= bad_target | (live & ~within(w, 0, LIMIT))
             w = tl.where(known & (w > 0), w, 0.0)
             n += (w > 0).to(zeros.dtype)
             weight += w
-            power += tl.where(w > 0, squares, 0.0)
-        tl.store(work.weights + to, tl.where(live, w, -1.0))
+        tl.store(work.step_weights + to, tl.where(live, w, -1.0))
 
     factor = tl.full((), 1, tl.float64)
     if schedule is not None:
         factor = tl.load(locate(schedule, strides.schedule, m, t, 0)).to(tl.float64)
-    tl.store(work.tallies + fed * 4, tl.sum(n, 0))
-    tl.store(work.tallies + fed * 4 + 1, tl.sum(weight, 0))
-    tl.store(work.tallies + fed * 4 + 2, tl.sum(power, 0))
-    tl.store(work.tallies + fed * 4 + 3, factor)
+    store_three(work.tallies + fed * 3, 1, None, (tl.sum(n, 0), tl.sum(weight, 0), factor))
     if (tl.max(bad.to(tl.int32), 0) > 0) | ~((factor >= 0) & (factor < float("inf"))):
         report(work.faults + m, BAD_INPUT)
 
 
-@triton.jit(do_not_specialize=["size"])
-def audit_state(work: Work, size: tl.int64) -> None:
-    """One program for each block of the starting states, which have `size` elements in all."""
-    index = span(tl.program_id(0).to(tl.int64), AUDIT_BLOCK)
-    values = tl.load(work.state + index, index < size, 0.0)
-    if tl.min((tl.abs(values) < float("inf")).to(tl.int32), 0) == 0:
-        report(work.faults, BAD_INPUT)
-
-
-@triton.jit(do_not_specialize=["loss"])
-def audit_nets(work: Work, loss: tl.tensor, C: tl.constexpr) -> None:
-    """One program for each block of each model that has learnt. The first also forms its loss."""
-    BLOCKS: tl.constexpr = (C.neurons_at + AUDIT_BLOCK - 1) // AUDIT_BLOCK
-    program = tl.program_id(0).to(tl.int64)
-    m, index = program // BLOCKS, span(program % BLOCKS, AUDIT_BLOCK)
-    size = tl.abs(tl.load(work.nets + m * C.size + index, index < C.neurons_at, 0.0))
-    good = tl.min(tl.where(index < C.stats_at, size <= LIMIT, size < float("inf")).to(tl.int32), 0) > 0
-    if program % BLOCKS == 0:
-        weight = tl.load(work.totals + m * 2 + 1)
-        mean = (tl.load(work.totals + m * 2) / tl.where(weight > 0, weight, 1.0)).to(size.dtype)
-        tl.store(loss + m, mean)
-        good &= tl.abs(mean) < float("inf")
-    if ~good:
-        report(work.faults + m, DIVERGED)
+@triton.jit
+def audit(
+    memory: tl.tensor,
+    faults: tl.tensor,
+    RANGES: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    CODE: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    """Each of RANGES, in rising order, has the start and the end of a part of a model's memory, and its bounds."""
+    block, m = next_axis(tl.program_id(0).to(tl.int64), BLOCKS)
+    index = span(block, AUDIT_BLOCK) + RANGES[0][0]
+    values = tl.load(memory + m * C.model_stride + index, index < RANGES[-1][1], 0.0)
+    bad = index < 0
+    for part in tl.static_range(len(RANGES)):
+        bad |= (
+            (index >= RANGES[part][0]) & (index < RANGES[part][1]) & ~within(values, RANGES[part][2], RANGES[part][3])
+        )
+    if tl.max(bad.to(tl.int32), 0) > 0:
+        report(faults + m, CODE)

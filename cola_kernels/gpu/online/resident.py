@@ -1,8 +1,8 @@
 """A whole window of steps in one launch, with a one-layer model's weights, statistics and state in registers.
 
 A program owns some units: their rows of W_hh and W_xh, their columns of W_hy, their statistics and their state. Each
-also keeps its own copy of b_y and the norms, and all form the same error. With one program per model nothing is
-exchanged. With several, they meet at one grid barrier a step, between `forward` and `learn`.
+also keeps its own copy of b_y, the inputs' centre and the norms, and all form the same error. With one program per
+model nothing is exchanged. With several, they meet at one grid barrier a step, before the error is formed.
 """
 
 from typing import NamedTuple
@@ -10,294 +10,274 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.old_cells import Cell, Neurons, choose, input_signal, reset, slope_at, step_cell
-from cola_kernels.gpu.common.rule import (
-    LoopGain,
-    Signal,
-    load_gain,
-    load_signal,
-    store_gain,
-    store_three,
-    teaching_signal,
-    track_loop_gain,
-)
+from cola_kernels.gpu.cells import Gradient, Unit, slope_of, step
+from cola_kernels.gpu.common import rule
 from cola_kernels.gpu.common.tiles import next_axis, product, row_sums, span, whole_sums
-from cola_kernels.gpu.online.exchange import (
-    COUNTER_STRIDE,
-    Exchange,
-    grid_barrier,
-    receive_outputs,
-    receive_powers,
-    send_outputs,
-    send_powers,
-    slot_of,
-)
-from cola_kernels.gpu.online.layout import (
-    ROW_S,
-    ROW_SCORED,
-    SIGNAL,
-    Tally,
-    Work,
-    feed_index,
-    load_cell,
-    load_norms,
-    load_tally,
-    neurons_of,
-    record,
-    settings_of,
-    state_of,
-    store_cell,
-    store_norms,
-)
-from cola_kernels.gpu.online.losses import score, softmax_terms
-from cola_kernels.gpu.online.recurrent import load_recurrent, recurrent_product, store_recurrent, update_recurrent
-from cola_kernels.gpu.online.step_size import Norms, average, descend, move_norms, step_sizes, unweighted
-from cola_kernels.reference import Settings
-
-
-class Weights(NamedTuple):
-    hh: tl.tuple  # see `recurrent`
-    xh: tl.tensor  # [units, width]
-    b: tl.tensor  # [units]
-    hy: tl.tensor  # [units, outs]
-    b_y: tl.tensor  # [outs]
+from cola_kernels.gpu.losses import output_at, score, softmax_terms
+from cola_kernels.gpu.online import exchange, layout, learning
+from cola_kernels.gpu.online import resident_weights as held
+from cola_kernels.gpu.online.exchange import Exchange, slot_of
+from cola_kernels.gpu.online.layout import GAIN_ROWS, PLANE_R, PLANE_S, PLANE_SCORED, Buffers, Tally, Work
+from cola_kernels.gpu.online.learning import Norms, average, descend, step_of
+from cola_kernels.gpu.online.resident_weights import Weights
+from cola_kernels.spec.settings import Settings
 
 
 class Averages(NamedTuple):
-    gain: LoopGain
-    signal: tl.tensor  # [units]
+    """Those of the normalised update."""
+
     norms: Norms
+    power: tl.tensor
+    signal: tl.tuple  # [units] for each gate
+    centre_h: tl.tensor  # [units]
+    centre_u: tl.tensor  # [input_width]
 
 
 @triton.jit
-def places(net: tl.tensor, units: tl.tensor, C: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """Pointers and masks for Weights, except `hh`."""
-    k, outs, real = tl.arange(0, C.width), tl.arange(0, P.outs), units < C.H
-    readout = net + C.readout_at + outs * (C.H + 1)
-    return (
-        (net + (k[None, :] + C.H) * C.H + units[:, None], real[:, None] & (k < C.D)[None, :]),
-        (net + (C.H + C.D) * C.H + units, real),
-        (readout[None, :] + units[:, None], real[:, None] & (outs < C.K)[None, :]),
-        (readout + C.H, outs < C.K),
-    )
+def centre_places(layer: Buffers, units: tl.tensor, C: tl.constexpr, L: tl.constexpr) -> tl.tuple:
+    k = tl.arange(0, C.input_width) + L.recurrent
+    return (layer.centre + units, (units < L.recurrent) & (units < L.centred)), (layer.centre + k, k < L.centred)
 
 
 @triton.jit
-def load_model(net: tl.tensor, units: tl.tensor, C: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    xh, b, hy, b_y = places(net, units, C, P)
-    W = Weights(
-        load_recurrent(net, units, C, P),
-        tl.load(xh[0], xh[1], 0.0),
-        tl.load(b[0], b[1], 0.0),
-        tl.load(hy[0], hy[1], 0.0),
-        tl.load(b_y[0], b_y[1], 0.0),
-    )
-    stats, real = net + C.stats_at + units, units < C.H
-    return W, Averages(load_gain(stats, C.H, real), tl.load(stats + C.H * SIGNAL, real, 0.0), load_norms(net, 0, C))
+def load_averages(layer: Buffers, units: tl.tensor, C: tl.constexpr, L: tl.constexpr) -> Averages:
+    signal = layout.load_rows(layer.stats + C.W * GAIN_ROWS + units, units < L.units, L.cell.entry.gates, C)
+    centres = [tl.load(place[0], place[1], 0.0) for place in centre_places(layer, units, C, L)]
+    return Averages(learning.load_norms(layer.norms), tl.load(layer.power), signal, *centres)
 
 
 @triton.jit
-def store_model(
-    net: tl.tensor, units: tl.tensor, W: Weights, averages: Averages, lead: tl.tensor, C: tl.constexpr, P: tl.constexpr
+def store_averages(
+    layer: Buffers, units: tl.tensor, averages: Averages, last: tl.tensor, C: tl.constexpr, L: tl.constexpr
 ) -> None:
-    xh, b, hy, b_y = places(net, units, C, P)
-    store_recurrent(net, units, W.hh, C, P)
-    tl.store(xh[0], W.xh, xh[1])
-    tl.store(b[0], W.b, b[1])
-    tl.store(hy[0], W.hy, hy[1])
-    stats, real = net + C.stats_at + units, units < C.H
-    store_gain(stats, C.H, real, averages.gain)
-    tl.store(stats + C.H * SIGNAL, averages.signal, real)
-    if lead:
-        tl.store(b_y[0], W.b_y, b_y[1])
-        store_norms(net, 0, averages.norms, C, True)
+    for gate in tl.static_range(len(averages.signal)):
+        tl.store(layer.stats + (GAIN_ROWS + gate) * C.W + units, averages.signal[gate], units < L.units)
+    of_h, of_u = centre_places(layer, units, C, L)
+    if L.centred:
+        tl.store(of_h[0], averages.centre_h, of_h[1])
+    if last:
+        learning.store_norms(layer.norms, averages.norms)
+        tl.store(layer.power, averages.power)
+        if L.centred > L.recurrent:
+            tl.store(of_u[0], averages.centre_u, of_u[1])
+
+
+@triton.jit
+def forward(
+    W: Weights,
+    planes: tl.tuple,
+    h_prev: tl.tensor,
+    u: tl.tensor,
+    keep: tl.tensor,
+    constants: tl.tuple,
+    C: tl.constexpr,
+    CELL: tl.constexpr,
+    P: tl.constexpr,
+) -> Unit:
+    x: tl.tuple = ()
+    recurrent: tl.tuple = ()
+    for gate in tl.static_range(len(W.b)):
+        x += (product(W.xh[gate], u, C.forward, tl.broadcast_to(W.b[gate][:, None], planes[0].shape)),)
+        if CELL.entry.has_recurrence:
+            sums = held.recurrent_product(W, gate, h_prev, C, P)
+            recurrent += (sums * keep[None, :] if C.resets and P.parts > 1 else sums,)
+    return step(x, recurrent, planes, constants, CELL)
+
+
+@triton.jit
+def choose(at: tl.tensor, new: tl.tuple, old: tl.tuple) -> tl.tuple:
+    chosen: tl.tuple = ()
+    for index in tl.static_range(len(new)):
+        chosen += (tl.where(at, new[index], old[index]),)
+    return chosen
 
 
 @triton.jit
 def update(
     W: Weights,
     averages: Averages,
-    signals: tl.tuple,
-    pre: tl.tuple,
-    bias_change: tl.tensor,
+    gradient: Gradient,
+    z: tl.tuple,
+    pre: tl.tensor,
+    w: tl.tensor,
+    ratio: tl.tensor,
     tally: Tally,
     settings: Settings,
     units: tl.tensor,
     C: tl.constexpr,
+    L: tl.constexpr,
     P: tl.constexpr,
-) -> Weights:
-    """The outer products of `signals`, (d, e), with `pre`, (h_prev, u, r).
-
-    Triton lays a chain of products over the warps to suit the last one. W_xh's is wider than high in the split path,
-    so coming after W_hy's it spreads the rows over the warps, where otherwise each warp would repeat them all.
-    """
-    d, e = signals
-    h_prev, u, r = pre
-    steps = step_sizes(averages.norms, averages.signal, tally.n, tally.factor, settings, C.K, C.normalized)
-    hy = descend(W.hy, steps.shrink, steps.readout, product(r, tl.trans(e), C.backward))
-    b_y = W.b_y - steps.readout * tl.sum(e, 1)
-    xh = descend(W.xh, steps.shrink, steps.units[:, None], product(d, tl.trans(u), C.backward))
-    b = descend(W.b, steps.shrink, steps.units, bias_change)
-    return Weights(update_recurrent(W.hh, d, h_prev, steps, tl.where(tally.n > 0, units, -1), C, P), xh, b, hy, b_y)
-
-
-@triton.jit
-def forward(
-    W: Weights,
-    cell: Cell,
-    h_prev: tl.tensor,
-    u: tl.tensor,
-    live: tl.tensor,
-    neurons: Neurons,
-    kappa: tl.tensor,
-    C: tl.constexpr,
-    P: tl.constexpr,
-) -> Cell:
-    x = product(W.xh, u, C.forward, tl.broadcast_to(W.b[:, None], cell.h.shape))
-    new = step_cell(recurrent_product(x, W.hh, h_prev, C, P), cell, neurons, kappa, C.cell)
-    return choose(live, new, cell) if C.ragged else new
-
-
-@triton.jit
-def readout(W_hy: tl.tensor, r: tl.tensor, C: tl.constexpr, P: tl.constexpr) -> tl.tensor:
-    """This program's share of W_hy r. Each warp takes its own 16 units, or all would repeat the whole product."""
-    if P.units > 16:
-        W_hy = tl.permute(tl.reshape(W_hy, (P.units // 16, 16, P.outs)), (0, 2, 1))
-        o = tl.sum(product(W_hy, tl.reshape(r, (P.units // 16, 16, P.rows)), C.forward), 0)
-    else:
-        o = product(tl.trans(W_hy), r, C.forward)
-    return o
-
-
-@triton.jit
-def carry_on(live: tl.tensor, now: Signal, prev: Signal) -> Signal:
-    at = live[None, :]
-    return Signal(tl.where(at, now.s, prev.s), tl.where(at, now.delta, prev.delta), tl.where(at, now.slope, prev.slope))
+) -> tl.tuple:
+    """The layer's outer products with z, which is the centred h_prev, u and 1. Returns W and the signal's averages."""
+    n = tl.where(ratio > 0, tally.n, 0.0)
+    hh: tl.tuple = ()
+    xh: tl.tuple = ()
+    b: tl.tuple = ()
+    signal: tl.tuple = ()
+    for gate in tl.static_range(len(W.b)):
+        d = gradient.x[gate]
+        bias_change, signal_power = row_sums(d * z[2][None, :], learning.unweighted(d, w))
+        signal += (average(averages.signal[gate], signal_power, n),)
+        move = step_of(averages.norms, (averages.power, pre), signal[gate], ratio, tally, settings, C, False)
+        xh += (descend(W.xh[gate], move.shrink, move.size[:, None], product(d, tl.trans(z[1]), C.backward)),)
+        b += (descend(W.b[gate], move.shrink, move.size, bias_change),)
+        diagonal = None if L.cell.entry.self_connections or gate > 0 else tl.where(n > 0, units, -1)
+        hh += held.update_recurrent(W, gate, gradient.recurrent[gate], z[0], move, diagonal, C, P)
+    return Weights(hh, xh, b, W.readout), signal
 
 
 @triton.jit(do_not_specialize=["first_model", "M", "first", "steps", "patience"])
 def run_steps(
     work: Work,
-    exchange: Exchange,
+    layer: Buffers,
+    readout: Buffers,
+    shared: Exchange,
     first_model: tl.int64,
     M: tl.int64,
     first: tl.int32,
     steps: tl.int32,
     patience: tl.int32,
     C: tl.constexpr,
+    L: tl.constexpr,
     P: tl.constexpr,
-    FORWARD: tl.constexpr,
-    LEARN: tl.constexpr,
+    SEND: tl.constexpr,
+    RECEIVE: tl.constexpr,
 ) -> None:
-    """The window's steps. An interpreter runs programs in turn, so there each launch only does the half of step
-    `first` that lies before the barrier (FORWARD) or after it (LEARN)."""
+    """The window's steps. An interpreter runs programs in turn, so there a launch only does step `first`, and either
+    stops once it has sent (SEND), or finds all sent and goes on (RECEIVE)."""
+    CELL: tl.constexpr = L.cell
     part, rest = next_axis(tl.program_id(0), P.parts)
     block, m = next_axis(rest, C.R // P.rows)  # only inference has several blocks of rows
     m += first_model
-    units, rows = span(part, P.units), span(block, P.rows)
-    real = (units < C.H)[:, None]
-    lead = part == P.parts - 1  # stores what all programs have in common
+    layer, readout = layout.of_model(layer, m, C), layout.of_model(readout, m, C)
+    units, rows, outs = span(part, P.units), span(block, P.rows), tl.arange(0, P.outs)
+    real = (units < L.units)[:, None]
+    last = part == P.parts - 1  # stores what all programs have in common
 
-    net = work.nets + m * C.size
-    W, averages = load_model(net, units, C, P)
-    settings, neurons = settings_of(net, C), neurons_of(net, 0, units, C)
-    state = state_of(work, m, 0, C) + rows.to(tl.int64) * C.H
-    cell = load_cell(state[None, :] + units[:, None], real, C)
-    prev = load_signal(state[None, :] + units[:, None] + C.R * C.H * ROW_S, C.R * C.H, real)
-    was_scored = tl.load(state + part * P.units + C.R * C.H * ROW_SCORED)
+    W = held.load_weights(held.weight_places(layer, readout, units, True, C, L, P))
+    settings, ratio = rule.load_settings(layer.settings), tl.load(layer.ratio)
+    constants = layout.load_rows(layer.constants + units[:, None], real, CELL.constants, C)
+    gain = learning.load_clipped_gain(layer.stats + units, units < L.units, settings, C)
+    averages = load_averages(layer, units, C, L)
+    state = layer.state + rows.to(tl.int64)[None, :] * C.W + units[:, None]
+    planes = [tl.load(place, real, 0.0) for place in layout.plane_places(state, C, L)]
+    r = tl.load(state + C.R * C.W * PLANE_R, real, 0.0)
+    prev = rule.load_signal(state + C.R * C.W * PLANE_S, C.R * C.W, real)
+    was_scored = tl.load(layer.state + rows.to(tl.int64) * C.W + part * P.units + C.R * C.W * PLANE_SCORED)
     loss, weight = tl.full((), 0, tl.float64), tl.full((), 0, tl.float64)
 
     # A step's first operands are loaded during the step before.
-    inputs = work.inputs + tl.arange(0, C.width)[:, None] + rows.to(tl.int64)[None, :] * C.width
-    fed = feed_index(first, m, M, C)
-    u, keep = tl.load(inputs + fed * (C.R * C.width)), tl.load(work.keep + fed * C.R + rows)
-    moved = tl.load(work.weights + fed * C.R + rows) >= 0
-    t, stop = first, steps if FORWARD and LEARN else first + 1
+    inputs = work.inputs + tl.arange(0, C.input_width)[:, None] + rows.to(tl.int64)[None, :] * C.input_width
+    fed = layout.feed_index(first, m, M, C)
+    u, keep = tl.load(inputs + fed * (C.R * C.input_width)), tl.load(work.keep + fed * C.R + rows)
+    moved = tl.load(work.step_weights + fed * C.R + rows) >= 0
+    t, stop = first, steps if SEND and RECEIVE else first + 1
     while t < stop:
-        fed, ahead = feed_index(t, m, M, C), feed_index(tl.minimum(t + 1, steps - 1), m, M, C)
-        w = tl.load(work.weights + fed * C.R + rows)
-        u_next = tl.load(inputs + ahead * (C.R * C.width))
-        keep_next = tl.load(work.keep + ahead * C.R + rows)
-        live, scored = w >= 0, (w > 0).to(w.dtype)
+        fed, ahead = layout.feed_index(t, m, M, C), layout.feed_index(tl.minimum(t + 1, steps - 1), m, M, C)
+        w = tl.load(work.step_weights + fed * C.R + rows)
+        u_next, keep_next = tl.load(inputs + ahead * (C.R * C.input_width)), tl.load(work.keep + ahead * C.R + rows)
+        live, scored, slot = w >= 0, (w > 0).to(w.dtype), slot_of(m, t)
         if C.resets:
-            was_scored *= keep
-            if FORWARD:
-                cell = reset(cell, keep)
-        h_prev = cell.h if P.parts == 1 else exchange.h + slot_of(m, t - 1) * (P.rows * P.columns)
+            planes, r, was_scored = [plane * keep[None, :] for plane in planes], r * keep[None, :], was_scored * keep
 
-        if FORWARD:
-            before = cell.h * cell.h * scored[None, :]
-            cell = forward(W, cell, h_prev, u, live, neurons, settings.readout_decay, C, P)
-            if C.activity:
-                record(work, ((t * M + m) * C.R + rows[None, :]) * C.H + units[:, None], real, cell, live, C)
-        r = cell.r if C.trace else cell.h
-        if FORWARD:
-            o = readout(W.hy, r, C, P)
-            if C.learn and C.normalized:
-                powers = whole_sums(before, r * r * scored[None, :])
+        h_prev = planes[0] if P.parts == 1 else shared.h + slot_of(m, t - 1) * (P.rows * P.columns)
+        unit = forward(W, planes, h_prev, u, keep, constants, C, CELL, P)
+        z_h = planes[0] - averages.centre_h[:, None] if L.centred else planes[0]
+        planes = choose(real & live[None, :] if C.ragged else real, unit.after, planes)
+        traced = settings.readout_decay * r + (1 - settings.readout_decay) * planes[0]
+        r = planes[0] if not C.trace else tl.where(live[None, :], traced, r) if C.ragged else traced
+        result_rows = (t * M + m) * C.R + rows[None, :]
+        if C.activity:
+            layout.record(work, result_rows * C.W + units[:, None], real, planes, live, L)
+        o = held.readout_product(W.readout[0], r, C, P)
+        powers = tl.sum(tl.sum(tl.join(z_h * z_h * scored[None, :], r * r * scored[None, :]), 1), 0)
+        offset = tl.sum(z_h * averages.centre_h[:, None], 0) if L.centred else tl.zeros_like(w)
 
         if P.parts > 1:
-            if FORWARD:
-                at = exchange.h + (slot_of(m, t) * P.rows + rows[None, :]) * P.columns + units[:, None]
-                tl.store(at, cell.h * keep_next[None, :] if C.resets else cell.h)
-                send_outputs(exchange, m, t, part, o, P)
-                if C.learn and C.normalized:
-                    send_powers(exchange, m, t, part, powers, P)
-            if FORWARD and LEARN:
-                grid_barrier(exchange.arrivals + m * COUNTER_STRIDE, (t + 1) * P.parts, work.faults + m, patience)
-            if LEARN:
-                o = receive_outputs(exchange, m, t, P)
-                if C.learn and C.normalized:
-                    powers = receive_powers(exchange, m, t, P)
+            if SEND:
+                at = (slot * P.rows + rows[None, :]) * P.columns + units[:, None]
+                tl.store(shared.h + at, planes[0])
+                exchange.send_outputs(shared, m, t, part, o, P)
+                if C.learn:
+                    tl.store(shared.z + at, z_h)
+                    exchange.send_share(shared.powers, slot, part, powers, P)
+                if L.centred:
+                    exchange.send_share(shared.offsets, slot, part, offset, P)
+            if not RECEIVE:
+                return
+            if SEND:
+                counter = shared.arrivals + m * exchange.COUNTER_STRIDE
+                exchange.grid_barrier(counter, (t + 1) * P.parts, work.faults + m, patience)
+            o, powers = exchange.receive_outputs(shared, slot, P), exchange.sum_shares(shared.powers, slot, 2, P)
+            if L.centred:
+                offset = exchange.sum_shares(shared.offsets, slot, P.rows, P)
+        o += W.readout[1][:, None]
+        at = work.outputs + result_rows * C.K + output_at(outs, C)[:, None]
+        tl.store(at, tl.where(live[None, :], o, 0.0), outs[:, None] < tl.where(last, C.K, 0))
 
-        if LEARN:
-            o += W.b_y[:, None]
-            outs, result_rows = tl.arange(0, P.outs), (t * M + m) * C.R + rows[None, :]
-            at = work.outputs + result_rows * C.K + outs[:, None]
-            tl.store(at, tl.where(live[None, :], o, 0.0), outs[:, None] < tl.where(lead, C.K, 0))
-
-        if LEARN and C.learn:
-            tally = load_tally(work, fed)
-            e, step_loss, error_power = score(
-                o, softmax_terms(o, outs < C.K), work.targets, outs, fed * C.R + rows, w, C
-            )
+        if C.learn:
+            tally = layout.load_tally(work, fed)
+            n = tl.where(ratio > 0, tally.n, 0.0)
+            e, losses, errors = score(o, softmax_terms(o, outs < C.K), work.targets, outs, fed * C.R + rows, w, C)
+            step_loss, error_power = whole_sums(losses, errors)
             loss, weight = loss + step_loss, weight + tally.weight
-            g = (1 - settings.readout_decay) * product(W.hy, e, C.backward)
-            slope = slope_at(cell.h, cell.v, C.cell)
-            now = teaching_signal(slope * g, slope, scored, averages.gain.mu)
-            gain = track_loop_gain(averages.gain, now, prev, scored * was_scored, settings)
-            d = input_signal(now.delta, neurons, C.cell)
+            g = (1 - settings.readout_decay) * product(W.readout[0], e, C.backward)
+            if CELL.entry.rate_target[0] > 0:
+                g += learning.rate_penalty(tl.sum(planes[0] * scored[None, :], 1), units < L.units, w, tally.n, L)
+            slope = slope_of(unit, CELL)
+            now = rule.teaching_signal(slope * g, slope, scored, gain.mu)
+            if not CELL.entry.stateless:
+                gain = rule.track_loop_gain(gain, now, prev, scored * was_scored, settings)
+            gradient = learning.through_cell(unit, now.delta, 0, CELL)
             if C.input_grad:
-                k = tl.arange(0, C.width)[:, None]
-                tl.store(work.input_grad + result_rows * C.D + k, product(tl.trans(W.xh), d, C.backward), k < C.D)
+                k, by_u = tl.arange(0, C.input_width)[:, None], tl.full(u.shape, 0, w.dtype)
+                for gate in tl.static_range(len(W.b)):
+                    by_u = product(tl.trans(W.xh[gate]), gradient.x[gate], C.backward, by_u)
+                tl.store(work.input_grad + result_rows * C.D + k, by_u, k < C.D)
 
-            bias_change, signal_power = row_sums(d, unweighted(d, w))
-            signal, norms = averages.signal, averages.norms
-            if C.normalized:
-                signal = average(signal, signal_power, tally.n)
-                norms = move_norms(norms, error_power, powers[1], powers[0] + tally.power, tally.n, C.K)
-            averages = Averages(gain, signal, norms)
-            W = update(W, averages, (d, e), (h_prev, u, r), bias_change, tally, settings, units, C, P)
-            if C.ragged:
-                now, scored = carry_on(live, now, prev), tl.where(live, scored, was_scored)
-            prev, was_scored = now, scored
+            z_u, centre_h, centre_u = u.to(w.dtype), averages.centre_h, averages.centre_u
+            if L.centred > L.recurrent:
+                z_u -= centre_u[:, None]
+                offset += tl.sum(z_u * centre_u[:, None], 0)
+            h_power, post = tl.split(powers)
+            pre = tl.sum(z_u * z_u * scored[None, :]) + (h_power + n if L.recurrent else n)
+            norms, share = learning.move_norms(averages.norms, error_power, post + tally.n, tally, settings, C)
+            if L.centred and share > 0:
+                if L.recurrent:
+                    centre_h = learning.move_centre(centre_h, tl.sum(z_h * scored[None, :], 1), n, share)
+                if not L.tokens:
+                    centre_u = learning.move_centre(centre_u, tl.sum(z_u * scored[None, :], 1), n, share)
+            averages = Averages(norms, average(averages.power, pre, n), averages.signal, centre_h, centre_u)
+
+            # Triton lays a chain of products over the warps to suit the last one. W_xh's is wider than high in the
+            # split path, so coming after W_hy's it spreads the rows over the warps, which otherwise each repeat them.
+            move = step_of(
+                norms, (norms.readout, post + tally.n), norms.error, settings.readout_lr_ratio, tally, settings, C, True
+            )
+            W_hy = descend(W.readout[0], move.shrink, move.size, product(r, tl.trans(e), C.backward))
+            W = Weights(W.hh, W.xh, W.b, (W_hy, W.readout[1] - move.size * tl.sum(e, 1)))
+            z = z_h if P.parts == 1 else shared.z + slot * (P.rows * P.columns), z_u, 1 - offset
+            W, signal = update(W, averages, gradient, z, pre, w, ratio, tally, settings, units, C, L, P)
+            averages = Averages(norms, averages.power, signal, centre_h, centre_u)
+            if C.normalized and share > 0:
+                # t >> 31 is 0, but the compiler cannot tell. Otherwise these addresses would hold registers throughout.
+                held.store_weights(held.weight_places(layer, readout, units + (t >> 31), last, C, L, P), W, share, C)
+            prev = rule.Signal(*choose(live[None, :], now, prev)) if C.ragged else now
+        was_scored = tl.where(live, scored, was_scored) if C.ragged else scored
         u, keep = u_next, keep_next
         t += 1
 
-    # t - stop is 0, but the compiler cannot tell. Otherwise the addresses above would hold registers through the loop.
-    units, rows = units + (t - stop), rows + (t - stop)
+    units, rows = units + (t >> 31), rows + (t >> 31)
     tl.debug_barrier()
-    at = state_of(work, m, 0, C) + rows.to(tl.int64)[None, :] * C.H + units[:, None]
-    mask = (units < C.H)[:, None] & moved[None, :]
-    store_cell(at, mask, cell, C, True)
-    if LEARN:
-        if not C.learn:
-            zeros = tl.full(at.shape, 0, cell.h.dtype)
-            prev, was_scored = Signal(zeros, zeros, zeros), was_scored * 0
-        store_three(at + C.R * C.H * ROW_S, C.R * C.H, mask, prev)
-        tl.store(at + C.R * C.H * ROW_SCORED, was_scored[None, :], mask)
-    if LEARN and C.learn:
-        store_model(net, units, W, averages, lead, C, P)
-        if lead:
-            tl.atomic_add(work.totals + m * 2, loss, sem="relaxed")
-            tl.atomic_add(work.totals + m * 2 + 1, weight, sem="relaxed")
+    state = layer.state + rows.to(tl.int64)[None, :] * C.W + units[:, None]
+    mask = (units < L.units)[:, None] & moved[None, :]
+    layout.store_all(layout.plane_places(state, C, L), planes, mask)
+    tl.store(state + C.R * C.W * PLANE_R, r, mask)
+    layout.store_signal(state, mask, prev, ratio > 0 if C.learn else False, was_scored[None, :], C)
+    if C.learn:
+        held.store_weights(held.weight_places(layer, readout, units, last, C, L, P), W, None, C)
+        rule.store_gain(layer.stats + units, C.W, units < tl.where(ratio > 0, L.units, 0), gain)
+        if C.normalized:
+            store_averages(layer, units, averages, last, C, L)
+        if last:
+            layout.add_loss(work, m, loss, weight)

@@ -2,177 +2,221 @@
 
 Weights and state stay in global memory. A program owns one tile of what its kernel writes, and the order of the
 launches is the only synchronisation. Sums over tiles are taken in a fixed order, so runs repeat bit for bit.
+While learning, each block of rows has one more program, which gathers z for the update.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.old_cells import choose, reset, step_cell
-from cola_kernels.gpu.common.rule import store_three
-from cola_kernels.gpu.common.tiles import contract, next_axis, span, whole_sums
-from cola_kernels.gpu.online.layout import (
-    ROW_R,
-    ROW_S,
-    ROW_SCORED,
-    Work,
-    feed_index,
-    load_cell,
-    neurons_of,
-    record,
-    settings_of,
-    state_of,
-    store_cell,
-    weights_of,
-)
-from cola_kernels.gpu.online.losses import score, softmax_terms
+from cola_kernels.gpu.cells import slope_of, step
+from cola_kernels.gpu.common.rule import load_settings
+from cola_kernels.gpu.common.tiles import contract, exp, next_axis, span
+from cola_kernels.gpu.losses import output_at, score, softmax_terms
+from cola_kernels.gpu.online import layout
+from cola_kernels.gpu.online.layout import PLANE_R, Buffers, LayerShape, Work, feed_index, of_model
+from cola_kernels.gpu.online.learning import through_cell
 
 
-class Scratch(NamedTuple):
-    """What one kernel of a step leaves for another."""
-
-    h_prev: tl.tensor  # [2, M, L, R, H]: step t reads slot t % 2, with its resets applied, and fills the other
-    errors: tl.tensor  # [M, R, K]: e
-    d: tl.tensor  # [M, L, R, H]: s, then d
-    powers: tl.tensor  # [M, L, 3, forward tiles]: the scored rows' |h_prev|^2, |h|^2 and |r|^2
-    losses: tl.tensor  # [M, 2, scoring programs]: their w l and |e / w|^2
-    # [M, token tiles, unit tiles]: the weight decay that a tile of token weights has yet to take. A tile is only
-    # touched when one of its tokens comes, and at the end of a window, so a step's cost hardly grows with D.
-    owed: tl.tensor
+@triton.constexpr_function
+def z_width(L: LayerShape, side: int) -> int:
+    """z's recurrent part, and its inputs with the 1, each fill whole squares. Tokens are left out."""
+    return (triton.cdiv(L.recurrent, side) + triton.cdiv(1 if L.tokens else L.inputs + 1, side)) * side
 
 
 @triton.jit
-def h_prev_of(
-    scratch: Scratch, t: tl.tensor, m: tl.tensor, M: tl.tensor, layer: tl.tensor, C: tl.constexpr
+def inputs_of(
+    work: Work, layer: Buffers, fed: tl.tensor, rows: tl.tensor, C: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    return scratch.h_prev + ((t % 2 * M + m) * C.L + layer) * (C.R * C.H)
+    """A pointer to each row's inputs, or to its token."""
+    return work.inputs + fed * (1 if L.tokens else C.input_width) if L.bottom else layer.inputs + rows * C.W
 
 
 @triton.jit
-def owed_of(scratch: Scratch, m: tl.tensor, pre: tl.tensor, post: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return scratch.owed + (m * P.input_tiles + pre) * P.weight_tiles + post
+def gather_part(
+    layer: Buffers,
+    to: tl.tensor,
+    source: tl.tensor,
+    keep: tl.tensor,
+    scored: tl.tensor,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    L: tl.constexpr,
+) -> tl.tensor:
+    """Centres SIZE entries of z, which meet the weight's rows from FIRST on. Returns |z|^2 joined to z . centre."""
+    sums = tl.full((scored.shape[0], 32, 2), 0, to.dtype.element_ty)
+    for start in range(0, SIZE, 32):
+        k = start + tl.arange(0, 32)[None, :]
+        centre = tl.load(layer.centre + FIRST + k, (k < SIZE) & (FIRST + k < L.centred), 0.0)
+        z = tl.where(scored[:, None], tl.load(source[:, None] + k, k < SIZE, 0.0) * keep - centre, 0.0)
+        tl.store(to[:, None] + k, z, k < SIZE)
+        sums += tl.join(z * z, z * centre)
+    return tl.sum(sums, 1)
 
 
-@triton.jit(do_not_specialize=["t", "ahead", "layer", "M"])
-def forward(
-    work: Work,
-    scratch: Scratch,
-    t: tl.int32,
-    ahead: tl.int32,
-    layer: tl.int32,
-    M: tl.int64,
-    C: tl.constexpr,
+@triton.jit
+def gather(
+    layer: Buffers,
+    h_prev: tl.tensor,
+    u: tl.tensor,
+    keep: tl.tensor,
+    scored: tl.tensor,
+    rows: tl.tensor,
+    L: tl.constexpr,
     P: tl.constexpr,
-    BOTTOM: tl.constexpr,
 ) -> None:
-    """`ahead` is the next step, if the window has one."""
-    TILES: tl.constexpr = P.unit_tiles * (C.R // P.rows)
-    tile, m = next_axis(tl.program_id(0).to(tl.int64), TILES)
-    units, rows = span(tile % P.unit_tiles, P.units), span(tile // P.unit_tiles, P.rows)
-    layer, real, every = layer.to(tl.int64), units < C.H, tl.full((P.rows,), 1, tl.int1)
-    net, fed = work.nets + m * C.size, feed_index(t, m, M, C) * C.R + rows
-    W = weights_of(net, layer, C) + units
-    FAN_IN: tl.constexpr = C.D if BOTTOM else C.H
-    w, keep = tl.load(work.weights + fed), tl.load(work.keep + fed)
-    keep_next = tl.load(work.keep + feed_index(ahead, m, M, C) * C.R + rows)
-    offsets = rows[None, :] * C.H + units[:, None]
-    at = state_of(work, m, layer, C) + offsets
-    old = reset(load_cell(at, real[:, None], C), keep)
+    INPUTS: tl.constexpr = 0 if L.tokens else L.inputs
+    to = layer.z + rows * z_width(L, P.side)
+    sums = gather_part(layer, to, h_prev, keep, scored, 0, L.recurrent, L)
+    to += triton.cdiv(L.recurrent, P.side) * P.side
+    power, offset = tl.split(sums + gather_part(layer, to, u, 1.0, scored, L.recurrent, INPUTS, L))
+    tl.store(to + INPUTS, 1 - offset)
+    tl.store(layer.sums + rows, power + scored.to(power.dtype) * (1 if L.tokens else 0))
 
-    x = tl.broadcast_to(tl.load(W + (C.H + FAN_IN) * C.H, real, 0.0)[:, None], (P.units, P.rows))
-    x = contract(x, W, real, C.H, h_prev_of(scratch, t, m, M, layer, C) + rows * C.H, every, C.H, P.chunk, C.forward)
-    W += C.H * C.H
-    if not BOTTOM:
-        x = contract(x, W, real, C.H, state_of(work, m, layer - 1, C) + rows * C.H, every, C.H, P.chunk, C.forward)
-    elif C.tokens:
-        ids = tl.load(work.inputs + fed).to(tl.int64)[None, :]
-        picked = tl.load(W[:, None] + ids * C.H, real[:, None], 0.0)
+
+@triton.jit
+def input_sums(
+    layer: Buffers,
+    u: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    CHUNK: tl.constexpr,
+    C: tl.constexpr,
+    L: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """W_xh u + b, [columns, rows]."""
+    W = layer.weight + columns * L.column_stride + L.recurrent * L.row_stride
+    x = tl.broadcast_to(tl.load(W + L.inputs * L.row_stride, real, 0.0)[:, None], (columns.shape[0], u.shape[0]))
+    if L.tokens:
+        ids = tl.load(u).to(tl.int64)[None, :]
+        picked = tl.load(W[:, None] + ids * L.row_stride, real[:, None], 0.0)
         if C.learn:
-            picked *= tl.load(owed_of(scratch, m, ids // P.side, units[:, None] // P.side, P), real[:, None], 0.0)
+            square_row = triton.cdiv(L.recurrent, P.side) + ids // P.side
+            square = square_row * triton.cdiv(L.columns, P.side) + columns[:, None] // P.side
+            picked *= tl.load(layer.pending_decay + square, real[:, None], 0.0)
         x += picked
     else:
-        x = contract(x, W, real, C.H, work.inputs + fed * C.width, every, C.D, P.input_chunk, C.forward)
+        x = contract(x, W, real, L.row_stride, u, tl.full(u.shape, 1, tl.int1), L.inputs, CHUNK, C.forward)
+    return x
 
-    live = w >= 0
-    kappa = settings_of(net, C).readout_decay
-    new = choose(live, step_cell(x, old, neurons_of(net, layer, units, C), kappa, C.cell), old)
-    r = new.r if C.trace else new.h
-    mask = real[:, None] & live[None, :]
-    tl.debug_barrier()
-    store_cell(at, mask, new, C, layer == C.L - 1)
-    tl.store(h_prev_of(scratch, t + 1, m, M, layer, C) + offsets, new.h * keep_next[None, :], real[:, None])
-    if C.activity:
-        record(work, ((t * M + m) * C.L + layer) * (C.R * C.H) + offsets, real[:, None], new, live, C)
-    if not C.learn:
-        store_three(at + C.R * C.H * ROW_S, C.R * C.H, mask, (0.0, 0.0, 0.0))
-        tl.store(at + C.R * C.H * ROW_SCORED, 0.0, mask)
-    elif C.normalized:
-        scored = (w > 0)[None, :]
-        before, after = whole_sums(tl.where(scored, old.h * old.h, 0.0), tl.where(scored, new.h * new.h, 0.0))
-        post = tl.sum(tl.where(scored, r * r, 0.0)) if C.trace else after
-        store_three(scratch.powers + (m * C.L + layer) * 3 * TILES + tile, TILES, None, (before, after, post))
+
+@triton.jit(do_not_specialize=["t", "index", "M"])
+def forward(
+    work: Work,
+    layer: Buffers,
+    t: tl.int32,
+    index: tl.int32,
+    M: tl.int64,
+    C: tl.constexpr,
+    L: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """Runs the layer `index`. Also leaves each output's slope, and its gradient by the sums."""
+    CELL: tl.constexpr = L.cell
+    TILES: tl.constexpr = triton.cdiv(L.units, P.units)
+    tile, rest = next_axis(tl.program_id(0).to(tl.int64), TILES + C.learn)
+    block, m = next_axis(rest, C.R // P.rows)
+    layer, units, rows = of_model(layer, m, C), span(tile, P.units), span(block, P.rows)
+    fed = feed_index(t, m, M, C) * C.R + rows
+    w, keep = tl.load(work.step_weights + fed), tl.load(work.keep + fed)
+    h_prev, u = layer.h_prev + (t % 2 * C.R + rows) * C.W, inputs_of(work, layer, fed, rows, C, L)
+    if C.learn and tile == TILES:
+        gather(layer, h_prev, u, keep[:, None], w > 0, rows, L, P)
+    else:
+        real, every = units < L.units, tl.full((P.rows,), 1, tl.int1)
+        x: tl.tuple = ()
+        recurrent: tl.tuple = ()
+        for gate in tl.static_range(tl.constexpr(CELL.entry.gates)):
+            columns, zeros = units + gate * L.units, tl.full((P.units, P.rows), 0, w.dtype)
+            x += (input_sums(layer, u, columns, real, P.chunk, C, L, P),)
+            sums = contract(
+                zeros, layer.weight + columns, real, L.columns, h_prev, every, L.recurrent, P.chunk, C.forward
+            )
+            recurrent += (sums * keep[None, :],)
+        offsets, inside = rows[None, :] * C.W + units[:, None], real[:, None]
+        places = layout.plane_places(layer.state + offsets, C, L)
+        before = [tl.load(place, inside, 0.0) * keep[None, :] for place in places]
+        constants = layout.load_rows(layer.constants + units[:, None], inside, CELL.constants, C)
+        unit = step(x, recurrent, before, constants, CELL)
+
+        live = inside & (w >= 0)[None, :]
+        tl.debug_barrier()
+        layout.store_all(places, unit.after, live)
+        if C.activity:
+            layout.record(work, ((t * M + m) * C.L + index) * (C.R * C.W) + offsets, inside, unit.after, w >= 0, L)
+        for output in tl.static_range(tl.constexpr(CELL.entry.outputs)):
+            at, h = offsets + output * L.units, unit.after[output]
+            tl.store(layer.h_prev + (t + 1).to(tl.int64) % 2 * (C.R * C.W) + at, tl.where(live, h, 0.0), inside)
+            if index == C.L - 1:
+                kappa, trace = load_settings(layer.settings).readout_decay, layer.state + C.R * C.W * PLANE_R + at
+                r = kappa * tl.load(trace, live & C.trace, 0.0) * keep[None, :] + (1 - kappa) * h
+                tl.debug_barrier()
+                tl.store(trace, r, live)
+            if C.learn:
+                tl.store(layer.signal + at, slope_of(unit, CELL), inside)
+                gradient = through_cell(unit, tl.zeros_like(h) + 1, output, CELL)
+                d = layer.d + (rows[None, :] * CELL.entry.outputs + output) * (L.parts * L.units) + units[:, None]
+                for part in tl.static_range(tl.constexpr(L.parts)):
+                    tl.store(d + part * L.units, (gradient.x + gradient.recurrent)[part], inside)
+            else:
+                layout.store_signal(layer.state + at, live, (h, h, h), False, 0.0, C)
 
 
 @triton.jit
-def score_tile(
+def score_rows(
     work: Work,
-    at: tl.tensor,
-    o: tl.tensor,
-    terms: tl.tuple,
-    outs: tl.tensor,
+    readout: Buffers,
+    outputs: tl.tensor,
     fed: tl.tensor,
-    w: tl.tensor,
+    rows: tl.tensor,
+    CHUNK: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tuple:
-    """Stores e in the rows `at`, and returns the tile's sums of w l and |e / w|^2."""
-    e, loss, power = score(o, terms, work.targets, outs, fed, w, C)
-    tl.store(at[None, :] + outs[:, None], e, (outs < C.K)[:, None])
-    return loss, power
+) -> None:
+    """Reads some rows' outputs in chunks, and leaves e and the rows' sums."""
+    w = tl.load(work.step_weights + fed)
+    top, total = tl.full(w.shape, float("-inf"), w.dtype), tl.zeros_like(w)
+    for chunk in range(triton.cdiv(C.K, CHUNK) if C.loss.entry.ids else 0):
+        outs = span(chunk, CHUNK)
+        terms = softmax_terms(tl.load(outputs + outs[:, None], (outs < C.K)[:, None], 0.0), outs < C.K)
+        higher = tl.maximum(top, terms[0])
+        top, total = higher, total * exp(top - higher) + terms[1] * exp(terms[0] - higher)
+    loss, power = tl.zeros_like(w), tl.zeros_like(w)
+    for chunk in range(triton.cdiv(C.K, CHUNK)):
+        outs = span(chunk, CHUNK)
+        at, real = output_at(outs, C)[:, None], (outs < C.K)[:, None]
+        e, losses, errors = score(tl.load(outputs + at, real, 0.0), (top, total), work.targets, outs, fed, w, C)
+        tl.store(readout.d + rows[None, :] * C.K + at, e, real)
+        loss, power = loss + tl.sum(losses, 0), power + tl.sum(errors, 0)
+    tl.store(readout.sums + C.R + rows, loss)
+    tl.store(readout.sums + 2 * C.R + rows, power)
 
 
 @triton.jit(do_not_specialize=["t", "M"])
-def readout(work: Work, scratch: Scratch, t: tl.int32, M: tl.int64, C: tl.constexpr, P: tl.constexpr) -> None:
-    """If one tile holds all the outputs, this also scores them. Otherwise `score_rows` does."""
-    tile, rest = next_axis(tl.program_id(0).to(tl.int64), P.out_tiles)
+def read_out(
+    work: Work, readout: Buffers, t: tl.int32, M: tl.int64, C: tl.constexpr, L: tl.constexpr, P: tl.constexpr
+) -> None:
+    """If one tile holds all the outputs, this also scores them. Otherwise `score_outputs` does."""
+    TILES: tl.constexpr = triton.cdiv(C.K, P.outs)
+    tile, rest = next_axis(tl.program_id(0).to(tl.int64), TILES + C.learn)
     block, m = next_axis(rest, C.R // P.readout_rows)
-    outs, rows = span(tile, P.outs), span(block, P.readout_rows)
-    real, fed = outs < C.K, feed_index(t, m, M, C) * C.R + rows
-    w = tl.load(work.weights + fed)
-    W = work.nets + m * C.size + C.readout_at + outs * (C.H + 1)
-    r = state_of(work, m, C.L - 1, C) + C.R * C.H * ROW_R + rows * C.H
-    o = tl.broadcast_to(tl.load(W + C.H, real, 0.0)[:, None], (P.outs, P.readout_rows))
-    o = contract(o, W, real, 1, r, tl.full(rows.shape, 1, tl.int1), C.H, P.readout_chunk, C.forward)
-    at = work.outputs + ((t * M + m) * C.R + rows[None, :]) * C.K + outs[:, None]
-    tl.store(at, tl.where((w >= 0)[None, :], o, 0.0), real[:, None])
-    if C.learn and P.out_tiles == 1:
-        BLOCKS: tl.constexpr = C.R // P.readout_rows
-        errors = scratch.errors + (m * C.R + rows) * C.K
-        loss, power = score_tile(work, errors, o, softmax_terms(o, real), outs, fed, w, C)
-        tl.store(scratch.losses + m * 2 * BLOCKS + block, loss)
-        tl.store(scratch.losses + (m * 2 + 1) * BLOCKS + block, power)
+    readout, outs, rows = of_model(readout, m, C), span(tile, P.outs), span(block, P.readout_rows)
+    fed = feed_index(t, m, M, C) * C.R + rows
+    w, r = tl.load(work.step_weights + fed), readout.inputs + rows * C.W
+    if C.learn and tile == TILES:
+        gather(readout, r, r, 1.0, w > 0, rows, L, P)
+    else:
+        o = input_sums(readout, r, outs, outs < C.K, P.readout_chunk, C, L, P)
+        outputs = work.outputs + ((t * M + m) * C.R + rows[None, :]) * C.K
+        tl.store(outputs + outs[:, None], tl.where((w >= 0)[None, :], o, 0.0), (outs < C.K)[:, None])
+        if C.learn and TILES == 1:
+            tl.debug_barrier()
+            score_rows(work, readout, outputs, fed, rows, P.outs, C)
 
 
 @triton.jit(do_not_specialize=["t", "M"])
-def score_rows(work: Work, scratch: Scratch, t: tl.int32, M: tl.int64, C: tl.constexpr, P: tl.constexpr) -> None:
-    """One program for each row, which it reads in chunks."""
+def score_outputs(work: Work, readout: Buffers, t: tl.int32, M: tl.int64, C: tl.constexpr, P: tl.constexpr) -> None:
+    """One program for each row."""
     row, m = next_axis(tl.program_id(0).to(tl.int64), C.R)
     rows = span(row, 1)
-    fed = feed_index(t, m, M, C) * C.R + rows
-    w = tl.load(work.weights + fed)
     outputs = work.outputs + ((t * M + m) * C.R + rows[None, :]) * C.K
-    top, total = tl.full((1,), float("-inf"), w.dtype), tl.full((1,), 0, w.dtype)
-    if C.classes:
-        for chunk in range((C.K + P.score_chunk - 1) // P.score_chunk):
-            outs = span(chunk, P.score_chunk)
-            its_top, its_total = softmax_terms(tl.load(outputs + outs[:, None], (outs < C.K)[:, None], 0.0), outs < C.K)
-            higher = tl.maximum(top, its_top)
-            top, total = higher, total * tl.exp(top - higher) + its_total * tl.exp(its_top - higher)
-    loss, power = tl.full((), 0, w.dtype), tl.full((), 0, w.dtype)
-    for chunk in range((C.K + P.score_chunk - 1) // P.score_chunk):
-        outs = span(chunk, P.score_chunk)
-        o = tl.load(outputs + outs[:, None], (outs < C.K)[:, None], 0.0)
-        sums = score_tile(work, scratch.errors + (m * C.R + rows) * C.K, o, (top, total), outs, fed, w, C)
-        loss, power = loss + sums[0], power + sums[1]
-    tl.store(scratch.losses + m * 2 * C.R + row, loss)
-    tl.store(scratch.losses + (m * 2 + 1) * C.R + row, power)
+    score_rows(work, of_model(readout, m, C), outputs, feed_index(t, m, M, C) * C.R + rows, rows, P.score_chunk, C)

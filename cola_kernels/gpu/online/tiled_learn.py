@@ -3,279 +3,246 @@
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.old_cells import TANH, input_signal, slope_at
-from cola_kernels.gpu.common.rule import (
-    alpha_sums,
-    fit_alpha,
-    fit_mu,
-    load_gain,
-    load_signal,
-    mu_sums,
-    store_gain,
-    store_three,
-    teaching_signal,
-)
+from cola_kernels.gpu.common import rule
 from cola_kernels.gpu.common.tiles import contract, next_axis, product, span
-from cola_kernels.gpu.online.layout import (
-    ROW_R,
-    ROW_S,
-    ROW_SCORED,
-    SIGNAL,
-    Tally,
-    Work,
-    feed_index,
-    load_cell,
-    load_norms,
-    load_tally,
-    neurons_of,
-    settings_of,
-    state_of,
-    stats_of,
-    store_norms,
-    weights_of,
-)
-from cola_kernels.gpu.online.step_size import Steps, average, descend, move_norms, step_sizes, unweighted
-from cola_kernels.gpu.online.tiled_forward import Scratch, h_prev_of, owed_of
+from cola_kernels.gpu.online import layout, learning
+from cola_kernels.gpu.online.layout import GAIN_ROWS, PLANE_S, PLANE_SCORED, Buffers, Tally, Work, feed_index, of_model
+from cola_kernels.gpu.online.tiled_forward import z_width
 
 
 @triton.jit
-def d_of(scratch: Scratch, m: tl.tensor, layer: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return scratch.d + (m * C.L + layer) * (C.R * C.H)
+def passed_down(
+    layer: Buffers, k: tl.tensor, rows: tl.tensor, C: tl.constexpr, L: tl.constexpr, P: tl.constexpr
+) -> tl.tensor:
+    """The gradient by a layer's inputs k, or by the readout's."""
+    g = tl.full((P.units, P.rows), 0, layer.d.dtype.element_ty)
+    W, every = layer.weight + (k + L.recurrent) * L.row_stride, tl.full((P.rows,), 1, tl.int1)
+    for output in tl.static_range(tl.constexpr(L.outputs // L.units)):
+        d = layer.d + (rows * L.outputs + output * L.units) * L.parts
+        g = contract(g, W, k < L.inputs, L.column_stride, d, every, L.columns, P.chunk, C.backward)
+    return g
 
 
 @triton.jit
-def add_up(at: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def add_up(at: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Over all rows."""
     total = tl.full((256,), 0, at.dtype.element_ty)
-    for start in range(0, COUNT, 256):
-        index = start + tl.arange(0, 256)
-        total += tl.load(at + index, index < COUNT, 0.0)
+    for start in range(0, C.R, 256):
+        rows = start + tl.arange(0, 256)
+        total += tl.load(at + rows, rows < C.R, 0.0)
     return tl.sum(total, 0)
 
 
 @triton.jit
-def keep_books(
-    work: Work,
-    scratch: Scratch,
-    tally: Tally,
-    m: tl.tensor,
-    layer: tl.tensor,
-    C: tl.constexpr,
-    P: tl.constexpr,
-    TOP: tl.constexpr,
+def move_norms(
+    work: Work, layer: Buffers, above: Buffers, tally: Tally, m: tl.tensor, C: tl.constexpr, TOP: tl.constexpr
 ) -> None:
-    """Adds up the tiles' sums into the loss and the norms."""
-    TILES: tl.constexpr = P.unit_tiles * (C.R // P.rows)
-    losses = scratch.losses + m * 2 * P.scorers
+    """Moves the layer's average of |z|^2. The top layer also adds up the loss, and moves the norms that all share."""
     if TOP:
-        tl.atomic_add(work.totals + m * 2, add_up(losses, P.scorers).to(tl.float64), sem="relaxed")
-        tl.atomic_add(work.totals + m * 2 + 1, tally.weight.to(tl.float64), sem="relaxed")
+        layout.add_loss(work, m, add_up(above.sums + C.R, C), tally.weight)
     if C.normalized:
-        net, powers = work.nets + m * C.size, scratch.powers + (m * C.L + layer) * 3 * TILES
-        below = tally.power
-        if layer > 0:
-            below = add_up(powers - 2 * TILES, TILES)
-        error, post = add_up(losses + P.scorers, P.scorers), add_up(powers + 2 * TILES, TILES)
-        norms = move_norms(load_norms(net, layer, C), error, post, add_up(powers, TILES) + below, tally.n, C.K)
+        n, settings = tl.where(tl.load(layer.ratio) > 0, tally.n, 0.0), rule.load_settings(layer.settings)
+        pre = add_up(layer.sums, C) + n
+        power = learning.average(tl.load(layer.power), pre, n)
+        if TOP:
+            error, post = add_up(above.sums + 2 * C.R, C), add_up(above.sums, C) + tally.n
+            norms, share = learning.move_norms(learning.load_norms(layer.norms), error, post, tally, settings, C)
         tl.debug_barrier()
-        store_norms(net, layer, norms, C, TOP)
+        tl.store(layer.power, power)
+        tl.store(layer.sums + 3 * C.R, pre)
+        if TOP:
+            learning.store_norms(layer.norms, norms)
+            tl.store(layer.share, share)
+            tl.store(above.sums + 3 * C.R, post)
 
 
 @triton.jit
-def load_rows(
-    work: Work, state: tl.tensor, fed: tl.tensor, units: tl.tensor, rows: tl.tensor, first: tl.tensor, C: tl.constexpr
+def load_block(
+    work: Work, layer: Buffers, fed: tl.tensor, tile: tl.tensor, rows: tl.tensor, real: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
-    """A tile's slope and last signal, and its rows' weights and pairing. `first` is the first of the units."""
-    at, real = state + rows[None, :] * C.H + units[:, None], (units < C.H)[:, None]
-    cell, w = load_cell(at, real, C), tl.load(work.weights + fed * C.R + rows)
-    was_scored = tl.load(state + C.R * C.H * ROW_SCORED + rows * C.H + first)
-    paired = tl.where(w > 0, was_scored * tl.load(work.keep + fed * C.R + rows), 0.0)
-    return slope_at(cell.h, cell.v, C.cell), load_signal(at + C.R * C.H * ROW_S, C.R * C.H, real), w, paired
-
-
-@triton.jit(do_not_specialize=["t", "layer", "M"])
-def signal(
-    work: Work,
-    scratch: Scratch,
-    t: tl.int32,
-    layer: tl.int32,
-    M: tl.int64,
-    C: tl.constexpr,
-    P: tl.constexpr,
-    TOP: tl.constexpr,
-) -> None:
-    """A program takes some units through all rows, twice: alpha must be known before mu's terms. One more program
-    for each model keeps the books."""
-    tile, m = next_axis(tl.program_id(0).to(tl.int64), P.unit_tiles + 1)
-    layer, net, fed = layer.to(tl.int64), work.nets + m * C.size, feed_index(t, m, M, C)
-    tally = load_tally(work, fed)
-    if tile == P.unit_tiles:
-        keep_books(work, scratch, tally, m, layer, C, P, TOP)
-    else:
-        units = span(tile, P.units)
-        real, every = units < C.H, tl.full((P.rows,), 1, tl.int1)
-        settings, neurons = settings_of(net, C), neurons_of(net, layer, units, C)
-        state, stats = state_of(work, m, layer, C), stats_of(net, layer, C) + units
-        d_at = d_of(scratch, m, layer, C) + units[:, None]
-        gain, signal_power = load_gain(stats, C.H, real), tl.load(stats + C.H * SIGNAL, real, 0.0)
-        mu, zeros = gain.mu, tl.full((P.units,), 0, gain.mu.dtype)
-
-        above, below, pairs = zeros, zeros, tl.full((), 0, mu.dtype)
-        for block in tl.range(C.R // P.rows, num_stages=1):
-            rows = span(block, P.rows).to(tl.int64)
-            slope, prev, w, paired = load_rows(work, state, fed, units, rows, tile * P.units, C)
-            g = tl.full((P.units, P.rows), 0, mu.dtype)
-            if TOP:
-                errors = scratch.errors + (m * C.R + rows) * C.K
-                g = contract(g, net + C.readout_at + units, real, C.H + 1, errors, every, C.K, P.out_chunk, C.backward)
-                g *= 1 - settings.readout_decay
-            else:
-                W, d = weights_of(net, layer + 1, C) + (units + C.H) * C.H, d_of(scratch, m, layer + 1, C)
-                g = contract(g, W, real, 1, d + rows * C.H, every, C.H, P.chunk, C.backward)
-            now = teaching_signal(slope * g, slope, w > 0, mu)
-            tl.store(d_at + rows[None, :] * C.H, now.s, real[:, None])
-            sums = alpha_sums(now, prev, paired)
-            above, below, pairs = above + sums[0], below + sums[1], pairs + tl.sum(paired, 0)
-        gain = fit_alpha(gain, (above, below), pairs, settings)
-        tl.debug_barrier()
-
-        above, below, power = zeros, zeros, zeros
-        for block in tl.range(C.R // P.rows, num_stages=1):
-            rows = span(block, P.rows).to(tl.int64)
-            slope, prev, w, paired = load_rows(work, state, fed, units, rows, tile * P.units, C)
-            now = teaching_signal(tl.load(d_at + rows[None, :] * C.H, real[:, None], 0.0), slope, w > 0, mu)
-            sums = mu_sums(now, prev, paired, gain.alpha)
-            own = input_signal(now.delta, neurons, C.cell)
-            above, below, power = above + sums[0], below + sums[1], power + tl.sum(unweighted(own, w), 1)
-            tl.debug_barrier()
-            tl.store(d_at + rows[None, :] * C.H, own, real[:, None])
-            at, mask = state + rows[None, :] * C.H + units[:, None], real[:, None] & (w >= 0)[None, :]
-            store_three(at + C.R * C.H * ROW_S, C.R * C.H, mask, now)
-            tl.store(at + C.R * C.H * ROW_SCORED, (w > 0).to(mu.dtype)[None, :], mask)
-        store_gain(stats, C.H, real, fit_mu(gain, (above, below), pairs, settings))
-        if C.normalized:
-            tl.store(stats + C.H * SIGNAL, average(signal_power, power, tally.n), real)
+    """A tile's offsets, slope and last signal, and its rows' step weights and pairing."""
+    at = rows[None, :] * C.W + span(tile, real.shape[0])[:, None]
+    w, keep = tl.load(work.step_weights + fed * C.R + rows), tl.load(work.keep + fed * C.R + rows)
+    was_scored = tl.load(layer.state + C.R * C.W * PLANE_SCORED + rows * C.W + tile * real.shape[0])
+    prev = rule.load_signal(layer.state + C.R * C.W * PLANE_S + at, C.R * C.W, real[:, None])
+    return at, tl.load(layer.signal + at, real[:, None], 0.0), prev, w, tl.where(w > 0, was_scored * keep, 0.0)
 
 
 @triton.jit(do_not_specialize=["t", "M"])
-def input_gradient(work: Work, scratch: Scratch, t: tl.int32, M: tl.int64, C: tl.constexpr, P: tl.constexpr) -> None:
-    tile, rest = next_axis(tl.program_id(0).to(tl.int64), (C.D + P.units - 1) // P.units)
+def signal(
+    work: Work,
+    layer: Buffers,
+    above: Buffers,
+    t: tl.int32,
+    M: tl.int64,
+    C: tl.constexpr,
+    L: tl.constexpr,
+    ABOVE: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    """A program takes some outputs through all rows, twice: alpha must be known before mu's terms. One more program
+    for each model moves the norms."""
+    TILES: tl.constexpr = triton.cdiv(L.outputs, P.units)
+    tile, m = next_axis(tl.program_id(0).to(tl.int64), TILES + 1)
+    layer, above, fed = of_model(layer, m, C), of_model(above, m, C), feed_index(t, m, M, C)
+    tally = layout.load_tally(work, fed)
+    if tile == TILES:
+        move_norms(work, layer, above, tally, m, C, ABOVE.cell is None)
+    else:
+        outputs, settings, trained = span(tile, P.units), rule.load_settings(layer.settings), tl.load(layer.ratio) > 0
+        real, zeros = outputs < L.outputs, tl.full((P.units,), 0, tally.n.dtype)
+        gain = learning.load_clipped_gain(layer.stats + outputs, real, settings, C)
+        mu, h_sum = gain.mu, zeros
+        for block in tl.range(C.R // P.rows if L.cell.entry.rate_target[0] > 0 else 0, num_stages=1):
+            at, _, _, w, _ = load_block(work, layer, fed, tile, span(block, P.rows).to(tl.int64), real, C)
+            h_sum += tl.sum(tl.load(layer.state + at, real[:, None] & (w > 0)[None, :], 0.0), 1)
+
+        above_sum, below_sum, pairs = zeros, zeros, tl.full((), 0, mu.dtype)
+        for block in tl.range(C.R // P.rows, num_stages=1):
+            rows = span(block, P.rows).to(tl.int64)
+            at, slope, prev, w, paired = load_block(work, layer, fed, tile, rows, real, C)
+            g = passed_down(above, outputs, rows, C, ABOVE, P)
+            if ABOVE.cell is None:
+                g *= 1 - settings.readout_decay
+            if L.cell.entry.rate_target[0] > 0:
+                g += learning.rate_penalty(h_sum, real, w, tally.n, L)
+            now = rule.teaching_signal(slope * g, slope, w > 0, mu)
+            tl.store(layer.signal + C.R * C.W + at, now.s, real[:, None])
+            sums = rule.alpha_sums(now, prev, paired)
+            above_sum, below_sum, pairs = above_sum + sums[0], below_sum + sums[1], pairs + tl.sum(paired, 0)
+        pairs *= 0 if L.cell.entry.stateless else 1
+        gain = rule.fit_alpha(gain, (above_sum, below_sum), pairs, settings)
+        tl.debug_barrier()
+
+        signal_rows = layout.load_rows(layer.stats + C.W * GAIN_ROWS + outputs, real, L.cell.entry.gates, C)
+        above_sum, below_sum, powers = zeros, zeros, [tl.zeros_like(row) for row in signal_rows]
+        for block in tl.range(C.R // P.rows, num_stages=1):
+            rows = span(block, P.rows).to(tl.int64)
+            at, slope, prev, w, paired = load_block(work, layer, fed, tile, rows, real, C)
+            now = rule.teaching_signal(tl.load(layer.signal + C.R * C.W + at, real[:, None], 0.0), slope, w > 0, mu)
+            sums = rule.mu_sums(now, prev, paired, gain.alpha)
+            above_sum, below_sum = above_sum + sums[0], below_sum + sums[1]
+            columns = outputs if L.outputs == L.units else outputs // L.units * (L.parts * L.units) + outputs % L.units
+            d_at = layer.d + rows[None, :] * (L.outputs * L.parts) + columns[:, None]
+            more: tl.tuple = ()
+            for part in tl.static_range(tl.constexpr(L.parts)):
+                d = now.delta * tl.load(d_at + part * L.units, real[:, None], 0.0)
+                tl.debug_barrier()
+                tl.store(d_at + part * L.units, d, real[:, None])
+                if part < len(powers):
+                    more += (powers[part] + tl.sum(learning.unweighted(d, w), 1),)
+            powers = more
+            live = real[:, None] & (w >= 0)[None, :]
+            layout.store_signal(layer.state + at, live, now, trained, (w > 0).to(mu.dtype)[None, :], C)
+        if trained:
+            rule.store_gain(
+                layer.stats + outputs, C.W, real, rule.fit_mu(gain, (above_sum, below_sum), pairs, settings)
+            )
+            for gate in tl.static_range(len(powers) * C.normalized):
+                moved = learning.average(signal_rows[gate], powers[gate], tally.n)
+                tl.store(layer.stats + (GAIN_ROWS + gate) * C.W + outputs, moved, real)
+
+
+@triton.jit(do_not_specialize=["t", "M"])
+def input_gradient(
+    work: Work, layer: Buffers, t: tl.int32, M: tl.int64, C: tl.constexpr, L: tl.constexpr, P: tl.constexpr
+) -> None:
+    tile, rest = next_axis(tl.program_id(0).to(tl.int64), triton.cdiv(C.D, P.units))
     block, m = next_axis(rest, C.R // P.rows)
     k, rows = span(tile, P.units), span(block, P.rows)
-    W, d = work.nets + m * C.size + (k + C.H) * C.H, d_of(scratch, m, 0, C) + rows * C.H
-    g = tl.full((P.units, P.rows), 0, W.dtype.element_ty)
-    g = contract(g, W, k < C.D, 1, d, tl.full((P.rows,), 1, tl.int1), C.H, P.chunk, C.backward)
+    g = passed_down(of_model(layer, m, C), k, rows, C, L, P)
     tl.store(work.input_grad + ((t * M + m) * C.R + rows[None, :]) * C.D + k[:, None], g, (k < C.D)[:, None])
 
 
 @triton.jit
-def outer_product(
-    signals: tl.tensor,
-    post: tl.tensor,
-    POST: tl.constexpr,
-    activity: tl.tensor,
-    pre: tl.tensor,
-    PRE: tl.constexpr,
+def update_square(
+    work: Work,
+    layer: Buffers,
+    square: tl.tensor,
+    fed: tl.tensor,
+    flush: tl.tensor,
     C: tl.constexpr,
-    P: tl.constexpr,
-) -> tl.tuple:
-    """The tile [post, pre] of signals^T activity, and the signals' sums. Those are [R, POST] and [R, PRE], or with
-    PRE = 0, token ids."""
-    outer = tl.full((P.side, P.side), 0, signals.dtype.element_ty)
-    sums = tl.full((P.side,), 0, outer.dtype)
-    for block in range(C.R // P.update_rows):
-        rows = span(block, P.update_rows).to(tl.int64)
-        d = tl.load(signals + rows[None, :] * POST + post[:, None], (post < POST)[:, None], 0.0)
-        if PRE == 0:
-            z = (tl.load(activity + rows)[:, None] == pre[None, :]).to(d.dtype)
-        else:
-            z = tl.load(activity + rows[:, None] * PRE + pre[None, :], (pre < PRE)[None, :], 0.0)
-        outer = product(d, z, C.backward, outer)
-        sums += tl.sum(d, 1)
-    return outer, sums
-
-
-@triton.jit
-def move(at: tl.tensor, mask: tl.tensor, shrink: tl.tensor, step: tl.tensor, outer: tl.tensor, held: tl.tensor) -> None:
-    """Updates weights where they lie. Those in `held` become 0."""
-    W = descend(tl.load(at, mask, 0.0), shrink, step, outer)
-    tl.debug_barrier()
-    tl.store(at, tl.where(held, 0.0, W), mask)
-
-
-@triton.jit
-def update_tokens(
-    at: tl.tensor,
-    mask: tl.tensor,
-    owed: tl.tensor,
-    d: tl.tensor,
-    post: tl.tensor,
-    ids: tl.tensor,
-    tile: tl.tensor,
-    steps: Steps,
-    settle: tl.tensor,
-    C: tl.constexpr,
+    L: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    shrink = tl.load(owed) * steps.shrink
-    due = settle > 0
-    for block in range(C.R // P.update_rows):
-        due |= tl.max((tl.load(ids + span(block, P.update_rows)) // P.side == tile).to(tl.int32), 0) > 0
+    """A square of token weights is only touched when one of its tokens comes, at a snapshot, or to `flush` its decay.
+    So a step's cost hardly grows with D."""
+    BIAS: tl.constexpr = L.recurrent + L.inputs
+    INPUTS_AT: tl.constexpr = triton.cdiv(L.recurrent, P.side) * P.side
+    across, down = next_axis(square, triton.cdiv(L.columns, P.side))
+    columns, entries, recurrent = span(across, P.side), span(down, P.side), down * P.side < INPUTS_AT
+    k = entries - tl.where(recurrent, 0, INPUTS_AT - L.recurrent)  # the weight's rows
+    real, real_k = columns < L.columns, k < tl.where(recurrent, L.recurrent, BIAS + 1)
+    tally, ratio, norms = layout.load_tally(work, fed), tl.load(layer.ratio), learning.load_norms(layer.norms)
+    signal = tl.broadcast_to(norms.error, (P.side,))
+    if L.cell is not None:
+        signal = tl.load(layer.stats + (GAIN_ROWS + columns // L.units) * C.W + columns % L.units, real, 0.0)
+    settings, share, moves = rule.load_settings(layer.settings), tl.load(layer.share), (ratio > 0) & (tally.n > 0)
+    power = tl.load(layer.power), tl.load(layer.sums + 3 * C.R)
+    shrink, size = learning.step_of(norms, power, signal, ratio, tally, settings, C, L.cell is None)
+
+    due, ids = moves, work.inputs + fed * C.R
+    if L.tokens:
+        shrink *= tl.load(layer.pending_decay + square)
+        due = recurrent | (flush > 0) | (share > 0) | (down == (INPUTS_AT + L.inputs) // P.side)
+        for block in range(C.R // P.update_rows):
+            its = (INPUTS_AT + tl.load(ids + span(block, P.update_rows))) // P.side == down
+            due |= tl.max(its.to(tl.int32), 0) > 0
+        tl.debug_barrier()
+        tl.store(layer.pending_decay + square, tl.where(due, 1.0, shrink))
     if due:
-        outer = outer_product(d, post, C.H, ids, span(tile, P.side), 0, C, P)[0]
-        move(at, mask, shrink, steps.units[:, None], outer, False)
-    tl.debug_barrier()
-    tl.store(owed, tl.where(due, 1.0, shrink))
+        outer = tl.full((P.side, P.side), 0, size.dtype)
+        d_at = layer.d + tl.where(recurrent, L.parts * L.units - L.columns, 0) + columns[:, None]
+        for block in range(C.R // P.update_rows):
+            rows = span(block, P.update_rows).to(tl.int64)
+            z_at = layer.z + rows[:, None] * z_width(L, P.side)
+            if L.tokens:
+                z = tl.load(z_at + entries[None, :], entries[None, :] < INPUTS_AT, 0.0)
+                z = tl.where(k[None, :] == BIAS, tl.load(z_at + INPUTS_AT), z)
+                z = tl.where(k[None, :] == L.recurrent + tl.load(ids + rows)[:, None], 1.0, z)
+            else:
+                z = tl.load(z_at + entries[None, :])
+            d = tl.load(d_at + rows[None, :] * (L.parts * L.units), real[:, None], 0.0)
+            outer = product(d, z, C.backward, outer)
+        at = layer.weight + columns[:, None] * L.column_stride + k[None, :] * L.row_stride
+        mask = real[:, None] & real_k[None, :]
+        decayed = tl.where(k == BIAS, 1.0, shrink)[None, :] if L.cell is None else shrink
+        W = learning.descend(tl.load(at, mask, 0.0), decayed, size[:, None], outer)
+        if L.cell is not None and not L.cell.entry.self_connections:
+            W = tl.where(tl.where(moves & recurrent, columns, -1)[:, None] == k[None, :], 0.0, W)
+        tl.debug_barrier()
+        tl.store(at, W, mask)
+        if C.normalized and share > 0:
+            learning.snapshot(at, mask, W, share, C)
+
+    if L.centred and moves & (share > 0) & (across == 0):
+        centred, z_sum = real_k & (k < L.centred), tl.full((P.side,), 0, size.dtype)
+        for block in range(C.R // P.update_rows):
+            z_at = layer.z + span(block, P.update_rows).to(tl.int64)[:, None] * z_width(L, P.side)
+            z_sum += tl.sum(tl.load(z_at + entries[None, :], centred[None, :], 0.0), 0)
+        centre = learning.move_centre(tl.load(layer.centre + k, centred, 0.0), z_sum, tally.n, share)
+        tl.debug_barrier()
+        tl.store(layer.centre + k, centre, centred)
 
 
-@triton.jit(do_not_specialize=["t", "layer", "M", "settle"])
+@triton.jit(do_not_specialize=["t", "M", "flush"])
 def update(
     work: Work,
-    scratch: Scratch,
+    layer: Buffers,
+    readout: Buffers,
     t: tl.int32,
-    layer: tl.int32,
     M: tl.int64,
-    settle: tl.int32,
+    flush: tl.int32,
     C: tl.constexpr,
+    L: tl.constexpr,
+    READOUT: tl.constexpr,
+    SQUARES: tl.constexpr,
+    READOUT_SQUARES: tl.constexpr,
     P: tl.constexpr,
-    BOTTOM: tl.constexpr,
-    TOP: tl.constexpr,
 ) -> None:
-    """A program owns a square of W_hh, W_xh or, in the top layer, W_hy. `settle` is 1 at a window's last step."""
-    OWN: tl.constexpr = P.weight_tiles + (P.input_tiles if BOTTOM else P.weight_tiles)
-    unit_tile, rest = next_axis(tl.program_id(0).to(tl.int64), P.weight_tiles)
-    tile, m = next_axis(rest, OWN + (P.readout_tiles if TOP else 0))
-    layer, units = layer.to(tl.int64), span(unit_tile, P.side)
-    net, fed, real = work.nets + m * C.size, feed_index(t, m, M, C), units < C.H
-    tally, signal_power = load_tally(work, fed), tl.load(stats_of(net, layer, C) + C.H * SIGNAL + units, real, 0.0)
-    norms, settings = load_norms(net, layer, C), settings_of(net, C)
-    steps = step_sizes(norms, signal_power, tally.n, tally.factor, settings, C.K, C.normalized)
-    W, d = weights_of(net, layer, C) + units, d_of(scratch, m, layer, C)
-    FAN_IN: tl.constexpr = C.D if BOTTOM else C.H
-
-    if tile < P.weight_tiles:
-        pre = span(tile, P.side)
-        outer, sums = outer_product(d, units, C.H, h_prev_of(scratch, t, m, M, layer, C), pre, C.H, C, P)
-        diagonal = tl.where(tally.n > 0, units, -1)[:, None] == pre[None, :] if C.cell != TANH else False
-        mask = real[:, None] & (pre < C.H)[None, :]
-        move(W[:, None] + pre[None, :] * C.H, mask, steps.shrink, steps.units[:, None], outer, diagonal)
-        if tile == 0:
-            move(W + (C.H + FAN_IN) * C.H, real, steps.shrink, steps.units, sums, False)
-    elif tile < OWN:
-        input_tile = tile - P.weight_tiles
-        pre = span(input_tile, P.side)
-        at, mask = W[:, None] + (pre[None, :] + C.H) * C.H, real[:, None] & (pre < FAN_IN)[None, :]
-        if BOTTOM and C.tokens:
-            owed = owed_of(scratch, m, input_tile, unit_tile, P)
-            update_tokens(at, mask, owed, d, units, work.inputs + fed * C.R, input_tile, steps, settle, C, P)
-        else:
-            u = work.inputs + fed * (C.R * C.width) if BOTTOM else state_of(work, m, layer - 1, C)
-            outer = outer_product(d, units, C.H, u, pre, C.width if BOTTOM else C.H, C, P)[0]
-            move(at, mask, steps.shrink, steps.units[:, None], outer, False)
-    elif TOP:
-        outs = span(tile - OWN, P.side)
-        r = state_of(work, m, layer, C) + C.R * C.H * ROW_R
-        outer, sums = outer_product(scratch.errors + m * (C.R * C.K), outs, C.K, r, units, C.H, C, P)
-        W_hy, mask = net + C.readout_at + outs * (C.H + 1), (outs < C.K)[:, None] & real[None, :]
-        move(W_hy[:, None] + units[None, :], mask, steps.shrink, steps.readout, outer, False)
-        if unit_tile == 0:
-            move(W_hy + C.H, outs < C.K, 1.0, steps.readout, sums, False)
+    """A program owns a square of the layer's weight, or of the readout's. `flush` is 1 at a window's last step."""
+    square, m = next_axis(tl.program_id(0).to(tl.int64), SQUARES + READOUT_SQUARES)
+    if SQUARES > 0 and square < SQUARES:
+        update_square(work, of_model(layer, m, C), square, feed_index(t, m, M, C), flush, C, L, P)
+    elif READOUT_SQUARES > 0:
+        update_square(work, of_model(readout, m, C), square - SQUARES, feed_index(t, m, M, C), flush, C, READOUT, P)

@@ -66,7 +66,7 @@ def test_no_two_programs_race_between_barriers(force, monkeypatch, atomic):
 
 @in_the_interpreter
 def test_two_slots_would_race(force, monkeypatch):
-    force("split")
+    force("split", atomic=True)
     monkeypatch.setattr(exchange, "SLOTS", tl.constexpr(2))
     with pytest.raises(AssertionError, match="races with"):
         trace_accesses(monkeypatch)

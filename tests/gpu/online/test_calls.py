@@ -12,12 +12,11 @@ import cola_kernels as ck
 from cola_kernels.gpu.common import runtime
 from cola_kernels.gpu.common.tiles import TF32
 from cola_kernels.gpu.online import call, paths, table
-from cola_kernels.ops import online as operator
 from tests.support import TRITON, assert_matches_reference, assert_unchanged, make_data, snapshot
 
 
-def path_of(B, H, D=28, K=10, *, layers=1, **changes):
-    design = ck.job.Design("tanh", D, H, K, layers, False, "cross_entropy", "normalized")
+def path_of(B, H, D=28, K=10, *, layers=1, cell="tanh", **changes):
+    design = ck.OnlineRNN(D, H, K, cell=cell, num_layers=layers, device="meta").design
     problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132, True)._replace(**changes)
     return table.eligible(problem)[0]
 
@@ -31,16 +30,7 @@ def test_the_table_has_a_path_for_every_size():
 def test_the_split_path_needs_room_and_an_order_that_may_vary():
     assert path_of(64, 512) == path_of(16, 512, deterministic=True) == "split"
     assert path_of(64, 512, processors=31) == "tiled"
-    assert path_of(64, 512, deterministic=True) == path_of(64, 512, hopper=False) == "tiled"
-
-
-@pytest.mark.parametrize("backend", ["auto", "triton"])
-def test_auto_leaves_out_the_grid_barrier(backend, monkeypatch):
-    monkeypatch.setattr(operator, "pick_backend", lambda *_: "triton")
-    net = ck.OnlineRNN(2, 130, 2, backend=backend, device=TRITON.device)
-    with mock.patch.object(paths, "launch", wraps=paths.launch) as launch:
-        net(TRITON.tensor(torch.zeros(1, 1, 2)))
-    assert any(each.kwargs.get("launch_cooperative_grid") for each in launch.mock_calls) == (backend == "triton")
+    assert path_of(64, 512, deterministic=True) == "tiled"
 
 
 def test_all_steps_of_all_members_are_one_launch():

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import cola_kernels as ck
+from cola_kernels.cells import LIF, Tanh
 from cola_kernels.gpu.common import runtime
+from cola_kernels.spec.design import GAIN, NORMS
 from tests.support import (
     TRITON,
     assert_close,
@@ -30,17 +32,20 @@ def full(*values):
 @pytest.mark.parametrize(
     ("options", "masks"),
     [
-        ({"readout_decay": 0.6, "weight_decay": 0.5}, MASKS),
-        (F64 | {"cell": "radlif", "tokens": True, "loss": "mse", "weight_decay": 3.0}, MASKS),
+        ({"readout_decay": 0.6, "weight_decay": 0.5, "loss": "gaussian"}, MASKS),
+        (F64 | {"cell": LIF(True, target_rate=0.2, rate_penalty=0.3), "tokens": True, "weight_decay": 3.0}, MASKS),
+        (F64 | {"cell": "egru", "loss": "bce"}, {"resets": True}),
         full({}, {}),
+        full({"tokens": True, "sequence_loss": "last"}, {"per_sequence": True, "lengths": True}),
         full({"update": "sgd", "loss": "mse"}, {"per_sequence": True, "lengths": True, "gaps": True}),
-        full(F64 | {"cell": "rlif"}, {"resets": True}),
+        full({"cell": Tanh(recurrent=False), "readout_lr_ratio": 0}, MASKS),
+        full(F64 | {"cell": LIF(recurrent=False, reset="zero")}, {"resets": True}),
     ],
     ids=lambda value: ",".join(value),
 )
 def test_options_over_two_calls_and_then_inference(path, options, masks):
     net = TRITON.net(11, 20, 4, **options)
-    state = assert_matches_reference(net, make_data(net, 4, 5, **masks)).state
+    state = assert_matches_reference(net, make_data(net, 3, 5, **masks)).state
     data = make_data(net, 2, 5, seed=1, **masks)
     state = assert_matches_reference(net, data, state).state
     data = {name: data[name] for name in ("inputs", "lengths", "resets") if name in data}
@@ -50,10 +55,45 @@ def test_options_over_two_calls_and_then_inference(path, options, masks):
             assert_close(actual, expected, 2e-4)
 
 
-def test_a_call_may_span_several_windows(path, monkeypatch):
-    monkeypatch.setattr(runtime, "WINDOW_BYTES", 6000)
-    net = TRITON.net(5, 18, 3, tokens=True, weight_decay=3.0)
-    assert_matches_reference(net, make_data(net, 5, 6, **MASKS))
+def test_an_old_net_over_several_windows(path, monkeypatch):
+    monkeypatch.setattr(runtime, "window_steps", lambda *_: 2)
+    net = TRITON.net(40, 18, 3, tokens=True, weight_decay=3.0)
+    net.norms[NORMS.index("age")] = 130  # a snapshot at every third update
+    assert_matches_reference(net, make_data(net, 5, 2, resets=True, lr=True))
+
+
+@pytest.mark.parametrize("cell", ["lstm", full("gru")])
+def test_inference_with_a_cell_that_cola_does_not_train(path, cell):
+    net = TRITON.net(5, 18, 3, cell=cell)
+    if cell == "gru":
+        net.neurons.normal_()
+    x = make_data(net, 3, 2)["inputs"]
+    for actual, expected in zip(net(x), oracle_of(net)(x), strict=True):
+        assert_close(actual, expected, 2e-4)
+
+
+def test_a_frozen_layer_keeps_every_bit_and_a_trained_one_clips_mu(path):
+    nets = [TRITON.net(3, 17, 2, layer_lr_ratios=[ratio], mu_max=0.3) for ratio in (0, 0.5)]
+    for net in nets:
+        net.weight_l0_lead.normal_(0, 0.1)
+        net.stats[0, GAIN.index("mu")] = 0.8
+    before, data = snapshot(nets[0]), make_data(nets[0], 2, 2)
+    for net in nets:
+        assert_matches_reference(net, data)
+    changed = {name for name, tensor in snapshot(nets[0]).items() if not tensor.equal(before[name])}
+    assert changed == {"readout", "readout_lead", "norms"}
+
+
+@pytest.mark.parametrize("cell", ["tanh", full("egru")])
+def test_one_program_gives_the_gradient_of_the_inputs(force, cell):
+    force("single")
+    net = TRITON.net(6, 18, 3, cell=cell, **F64)
+    data, gradients = make_data(net, 2, 3, weights=True), []
+    for each in (oracle_of(net), net):
+        inputs = torch.tensor(data["inputs"], device=each.stats.device, dtype=torch.float64, requires_grad=True)
+        each.learn(**data | {"inputs": inputs}).loss.backward()
+        gradients.append(inputs.grad)
+    assert_close(gradients[1], gradients[0], 1e-10)
 
 
 @pytest.mark.parametrize("shared", [False, full(True)])
@@ -80,9 +120,10 @@ def test_the_split_path_with_atomics_and_chunks(force):
     [
         ((70, 17, 70), 2, {"tokens": True, "weight_decay": 3.0}),
         ((3, 5, 2), 70, {}),
-        full((140, 140, 70), 3, {"loss": "mse", "num_layers": 2}),
+        ((3, [6, 18, 5], 2), 2, F64 | {"cell": ["egru", "lru", "tanh"]}),
+        full((140, 140, 70), 3, {"loss": "gaussian", "num_layers": 2}),
     ],
-    ids=["many tokens and classes", "many rows", "wide"],
+    ids=["many tokens and classes", "many rows", "unlike layers", "wide"],
 )
 def test_the_tiled_path_over_several_tiles(force, sizes, B, options):
     force("tiled", score_chunk=64)
