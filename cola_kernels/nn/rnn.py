@@ -134,6 +134,7 @@ class GRU(_Gated):
     """`torch.nn.GRU` on fused kernels, with its exact gradient."""
 
     stock = torch.nn.GRU
+    promotes_on_cpu = True
 
 
 @checkpoint.register

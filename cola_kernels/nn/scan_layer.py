@@ -49,6 +49,8 @@ class ScanLayer(torch.nn.Module):
 
     # Under autocast the state has the outputs' narrow type, as torch's has. Otherwise it stays in fp32.
     narrows_state: ClassVar[bool] = True
+    # Under autocast on the CPU the results are at least as wide as the first state, as nn.GRU's are.
+    promotes_on_cpu: ClassVar[bool] = False
 
     mu_max = Setting()
     rho_alpha = Setting()
@@ -210,6 +212,8 @@ class ScanLayer(torch.nn.Module):
         autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         if autocast and like.dtype != torch.float64:
             returned = torch.get_autocast_dtype(device)
+            if self.promotes_on_cpu and device == "cpu":
+                returned = torch.promote_types(returned, (state[0] if state else x).dtype)
         if not (autocast and x.is_floating_point()):
             check_like("input", x, like)
         if returned == torch.float16 and self.cell.rate_target[0] and self.training and torch.is_grad_enabled():

@@ -35,6 +35,27 @@ def test_an_existing_optimiser_trains_the_new_layer():
     assert isinstance(layer, ck.RNN) and losses[-1] < losses[0] / 20
 
 
+def test_swaps_gated_layers_and_gives_the_rule_to_the_plain_one_alone():
+    model, inputs = nn.ModuleList([nn.GRU(3, 4, 2), nn.LSTM(3, 4, bias=False), nn.RNN(3, 4)]), torch.randn(5, 2, 3)
+    expected, keys = [layer(inputs) for layer in model], list(model[:2].state_dict())
+    ck.convert(model, rule="cola", mu_max=0.5)
+    assert [(type(layer), layer.rule) for layer in model] == [(ck.GRU, "bptt"), (ck.LSTM, "bptt"), (ck.RNN, "cola")]
+    torch.testing.assert_close([layer(inputs) for layer in model], expected)
+    assert list(model[:2].state_dict()) == keys
+
+
+def test_an_option_that_no_layer_takes_is_refused():
+    with pytest.raises(ValueError, match="rule is 'cola'"):
+        ck.convert(nn.LSTM(2, 2), rule="cola")
+
+
+def test_a_projection_is_refused_and_nothing_changes():
+    model = nn.Sequential(nn.GRU(2, 2), nn.LSTM(2, 4, proj_size=2))
+    with pytest.raises(ValueError, match="1 has proj_size = 2"):
+        ck.convert(model)
+    assert type(model[0]) is nn.GRU
+
+
 def test_a_subclass_is_refused_and_nothing_changes():
     class Mine(nn.RNN):
         pass

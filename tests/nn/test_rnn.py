@@ -1,4 +1,4 @@
-"""RNN as a torch module."""
+"""The drop-ins as torch modules."""
 
 import copy
 import pickle
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import checkpoint
 
 import cola_kernels as ck
@@ -22,12 +22,30 @@ def trained(**options):
     return layer
 
 
-def test_a_seed_gives_the_weights_of_the_stock_layer():
-    layers = []
-    for kind in (ck.RNN, nn.RNN):
+@pytest.mark.parametrize("ours", [ck.RNN, ck.GRU, ck.LSTM])
+def test_a_seed_gives_the_weights_of_the_stock_layer(ours):
+    layers, nonlinearity = [], ["relu"] if ours is ck.RNN else []
+    for kind in (ours, ours.stock):
         torch.manual_seed(3)
-        layers.append(dict(kind(3, 8, 2, "relu", True, True, 0.1, True).named_parameters()))
+        layers.append(dict(kind(3, 8, 2, *nonlinearity, True, True, 0.1, True).named_parameters()))
     torch.testing.assert_close(*layers, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [ck.GRU, ck.LSTM])
+def test_a_gated_layers_state_dict_loads_strictly_in_both_directions(kind):
+    ours, stock, other = (each(3, 8, 2, bidirectional=True) for each in (kind, kind.stock, kind))
+    stock.load_state_dict(ours.state_dict())
+    other.load_state_dict(stock.state_dict())
+    assert_unchanged(other, snapshot(ours))
+
+
+def test_what_a_gated_layer_lacks_is_refused_by_name():
+    with pytest.raises(ValueError, match="proj_size is 4"):
+        ck.LSTM(3, 8, proj_size=4)
+    with pytest.raises(ValueError, match="rule is 'cola', which cannot train the cell GRU"):
+        ck.GRU(3, 8, rule="cola")
+    with pytest.raises(TypeError, match=r"expected the tuple \(h, c\)"):
+        ck.LSTM(3, 8)(torch.zeros(5, 4, 3), torch.zeros(1, 4, 8))
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -52,7 +70,7 @@ def through_a_file(layer, path):
 
 
 def through_a_state_dict(layer, _):
-    other = ck.RNN(**layer.config())
+    other = type(layer)(**layer.config())
     other.load_state_dict(layer.state_dict())
     return other
 
@@ -66,12 +84,31 @@ def through_a_state_dict(layer, _):
         lambda layer, _: pickle.loads(pickle.dumps(layer)),
     ],
 )
-def test_a_copy_goes_on_learning_alike(duplicate, tmp_path):
-    layer = trained(mu_max=0.5, nonlinearity="relu", batch_first=True)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: trained(mu_max=0.5, nonlinearity="relu", batch_first=True),
+        lambda: ck.LSTM(3, 8, 2, bias=False),
+        lambda: ck.Recurrent(3, 8, ck.cells.LIF(True, 0.2), bidirectional=True),
+        lambda: ck.Recurrent(3, 8, "egru", rule="cola", num_layers=2, rho_mu=0.5),
+        lambda: ck.Recurrent(3, 8, "lru"),
+    ],
+    ids=["rnn", "lstm", "lif", "egru", "lru"],
+)
+def test_a_copy_goes_on_learning_alike(make, duplicate, tmp_path):
+    layer = make()
     other = duplicate(layer, tmp_path / "layer")
     assert other.config() == layer.config()
     assert_all_close(both_passes(other, 4, 3), both_passes(layer, 4, 3), 0)
-    assert other.stats.equal(layer.stats)
+    assert_unchanged(other, snapshot(layer))
+
+
+def test_a_pickle_names_only_public_classes():
+    spiking = ck.Recurrent(3, 8, "radlif", rule="cola")
+    traces = spiking.initial_traces(2)
+    spiking(torch.rand(4, 2, 3), traces=traces)
+    data = pickle.dumps([ck.RNN(3, 8), ck.GRU(3, 8), ck.LSTM(3, 8), spiking, traces])
+    assert b"cola_kernels" in data and b"cola_kernels." not in data
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -119,42 +156,6 @@ def test_statistics_survive_a_gradient_that_is_not_finite(backend, bad, step):
         assert not layer.weight_ih_l0.grad.isfinite().all()
     if bad != 1e30 or step:  # the square of 1e30 overflows
         assert_unchanged(layer, before)
-
-
-LAST_STEP = {
-    "output": lambda output, h_n: output[-1],
-    "h_n": lambda output, h_n: h_n[-1],
-    "lower h_n": lambda output, h_n: h_n[0],
-    "padded": lambda output, h_n: output[[1, 3, 2, 0], range(4)],
-}
-
-
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize("pick", LAST_STEP.values(), ids=LAST_STEP)
-def test_a_loss_on_the_last_step_alone_is_refused(backend, pick, bidirectional):
-    layer, inputs = make_rnn(backend, 3, 8, 2, bidirectional=bidirectional), backend.tensor(torch.randn(5, 4, 3))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match=r'loss at every step.*pooling over steps.*rule="bptt"'):
-            pick(*layer(inputs)).sum().backward()
-    assert layer.weight_hh_l0.grad is None and not layer.stats.any()
-    layer.rule = "bptt"
-    pick(*layer(inputs)).sum().backward()
-
-
-def test_a_loss_on_the_last_steps_of_packed_sequences_is_refused():
-    packed = pack_padded_sequence(torch.randn(5, 3, 2), [2, 5, 1], enforce_sorted=False)
-    with pytest.raises(RuntimeError, match="only one step"):
-        ck.RNN(2, 8)(packed)[1].sum().backward()
-
-
-def test_the_first_telling_backward_pass_settles_whether_the_loss_suits():
-    layer, inputs = ck.RNN(3, 8), torch.randn(5, 4, 3)
-    (layer(inputs)[0] * 0).sum().backward()
-    layer(inputs[:1])[1].sum().backward()
-    with pytest.raises(RuntimeError, match="only one step"):
-        layer(inputs)[1].sum().backward()
-    layer(inputs)[0].amax(0).sum().backward()
-    layer(inputs)[1].sum().backward()
 
 
 def test_two_calls_share_one_backward_pass(backend):

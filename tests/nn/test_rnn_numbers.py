@@ -1,10 +1,10 @@
-"""RNN's results and gradients, against nn.RNN and the reference."""
+"""The drop-ins' results and gradients, against torch's layers and the reference."""
 
 import pytest
 import torch
 
 import cola_kernels as ck
-from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
+from tests.rnn_support import as_state, assert_all_close, both_passes, make_rnn, parts_of, twin
 from tests.support import TOLERANCE, assert_close
 
 LENGTHS = [3, 6, 1, 6, 4]
@@ -27,7 +27,7 @@ sizes = pytest.mark.parametrize(
 
 def assert_equals_torch(layer, T, B, **call):
     expected = both_passes(twin(layer).to_torch(), T, B, **call)
-    assert_all_close(both_passes(layer, T, B, **call), expected, TOLERANCE[layer.stats.dtype])
+    assert_all_close(both_passes(layer, T, B, **call), expected, TOLERANCE[layer.weight_ih_l0.dtype])
 
 
 def assert_equals_reference(layer, T, B, **call):
@@ -44,6 +44,37 @@ def test_bptt_equals_torch(backend, options, call):
     layer = make_rnn(backend, 4, 19, rule="bptt", **options)
     assert_equals_torch(layer, 6, 5, **call)
     assert not layer.stats.any()
+
+
+gated = pytest.mark.parametrize("kind", [ck.GRU, ck.LSTM])
+
+
+@gated
+@pytest.mark.parametrize(
+    "case",
+    [
+        "packed",
+        "no bias",
+        *(pytest.param(case, marks=pytest.mark.full) for case in ("plain", "batch first", "stack", "float64")),
+    ],
+)
+def test_a_gated_layer_equals_torch(backend, kind, case):
+    options, call = CASES[case]
+    assert_equals_torch(make_rnn(backend, 4, 19, kind=kind, **options), 6, 5, **call)
+
+
+@gated
+@pytest.mark.parametrize(("T", "B", "D", "H"), [(1, 1, 1, 1), pytest.param(2, 19, 70, 129, marks=pytest.mark.full)])
+def test_a_gated_layer_of_any_size_is_right(kernel, kind, T, B, D, H):
+    assert_equals_torch(make_rnn(kernel, D, H, kind=kind), T, B, h_0=False)
+
+
+@gated
+def test_a_gated_layer_stays_finite_on_huge_inputs(kernel, kind):
+    layer = make_rnn(kernel, 3, 8, kind=kind)
+    output, _ = layer(kernel.tensor([0, 100, -1e4, 1e4])[:, None, None] * kernel.tensor(torch.randn(4, 2, 3)))
+    output.sum().backward()
+    assert output.isfinite().all() and layer.weight_hh_l0.grad.isfinite().all()
 
 
 @cases
@@ -118,12 +149,14 @@ def test_dropout_draws_what_torch_draws():
     assert_equals_torch(layer.eval(), 5, 4)
 
 
-def test_an_unbatched_sequence_equals_torch(backend):
-    layer = make_rnn(backend, 3, 8, 2, batch_first=True)
-    inputs, h_0 = backend.tensor(torch.randn(5, 3)), backend.tensor(torch.randn(2, 8))
-    for ours, theirs in zip(
-        layer(inputs, h_0), twin(layer).to_torch()(inputs.cpu().double(), h_0.cpu().double()), strict=True
-    ):
+@pytest.mark.parametrize("kind", [ck.RNN, ck.LSTM])
+def test_an_unbatched_sequence_equals_torch(backend, kind):
+    layer = make_rnn(backend, 3, 8, 2, kind=kind, batch_first=True)
+    inputs, start = backend.tensor(torch.randn(5, 3)), backend.tensor(torch.randn(1 + (kind is ck.LSTM), 2, 8))
+    with torch.no_grad():
+        output, state = layer(inputs, as_state(start))
+    expected, expected_state = twin(layer).to_torch()(inputs.cpu().double(), as_state(start.cpu().double()))
+    for ours, theirs in zip([output, *parts_of(state)], [expected, *parts_of(expected_state)], strict=True):
         assert_close(ours, theirs, 1e-5)
 
 

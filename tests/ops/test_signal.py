@@ -99,6 +99,19 @@ def test_bad_arguments_are_named(change, message):
         ck.ops.teaching_signal(**arguments | change)
 
 
+def test_a_slope_that_could_turn_the_signals_sign_is_refused(backend):
+    stats, prev = warmed_up(backend)
+    stats, (s, slope) = stats.clone(), draw(backend, 5, 17)
+    before, slope[2, 3] = stats.clone(), 2
+    with pytest.raises(ValueError, match=r"a slope is 2 in size and mu_max is 0.9.*below 0.5"):
+        ck.ops.teaching_signal(s, slope, stats, prev, backend=backend.name)
+    assert stats.equal(before)
+
+    stats[5] = 0.9  # as an earlier, higher mu_max left it
+    delta, _ = ck.ops.teaching_signal(s, slope, stats, prev, mu_max=0.4, backend=backend.name)
+    assert_close(delta, s / (1 - 0.4 * slope), 1e-6)
+
+
 def test_out_holds_both_results_and_may_hold_the_arguments(backend):
     s, slope = backend.tensor(torch.rand(2, 5, 19))
     stats, out = backend.tensor(torch.zeros(2, 6, 19)), torch.stack([s, s, slope, s])

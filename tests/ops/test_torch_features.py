@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cola_kernels as ck
 from tests.rnn_support import make_rnn
@@ -35,6 +36,29 @@ class Dropin(nn.Module):
 
 class Exact(Dropin):
     options = {"rule": "bptt", "bias": False, "nonlinearity": "relu", "batch_first": True}  # noqa: RUF012
+
+
+class Gated(Dropin):
+    def build(self, backend):
+        return make_rnn(backend, 4, 8, kind=ck.LSTM, bidirectional=True)
+
+    def forward(self, inputs):
+        output, (_, c_n) = self.core(self.encoder(inputs))
+        return output.float().square().mean() + c_n.float().mean()
+
+
+class Streamed(Dropin):
+    """Each call is the next chunk of a stream."""
+
+    def build(self, backend):
+        core = make_rnn(backend, 4, 8, kind=ck.Recurrent, cell="gru")
+        self.traces, self.state = core.initial_traces(4), backend.tensor(torch.zeros(1, 4, 8))
+        return core
+
+    def forward(self, inputs):
+        output, state = self.core(self.encoder(inputs), self.state, traces=self.traces)
+        self.state = state.detach()
+        return output.float().square().mean()
 
 
 class Online(Dropin):
@@ -70,7 +94,7 @@ class OwnCell(Dropin):
         return loss
 
 
-models = pytest.mark.parametrize("kind", [Dropin, Exact, Online, Many, OwnCell])
+models = pytest.mark.parametrize("kind", [Dropin, Exact, Gated, Streamed, Online, Many, OwnCell])
 
 
 @pytest.fixture(autouse=True)
@@ -144,7 +168,8 @@ def test_compiles_to_one_graph_for_all_lengths(kernel, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [Dropin, *(pytest.param(kind, marks=pytest.mark.full) for kind in (Exact, Online, Many, OwnCell))]
+    "kind",
+    [Dropin, *(pytest.param(kind, marks=pytest.mark.full) for kind in (Exact, Gated, Streamed, Online, Many, OwnCell))],
 )
 def test_compiles_with_inductor(kernel, kind):
     assert_compiles(kernel, kind, "inductor")
@@ -164,6 +189,18 @@ def test_packed_sequences_compile(kernel, enforce_sorted):
     eager, packed = copy.deepcopy(layer), pack_padded_sequence(draw(kernel), [5, 3, 3, 1], False, enforce_sorted)
     for call in (torch.compile(layer, fullgraph=True, backend="aot_eager"), eager):
         call(packed)[0].data.sum().backward()
+    assert_same_model(layer, eager, 1e-5)
+
+
+@pytest.mark.full
+def test_a_compiled_spiking_layer_learns_by_cola_in_chunks(kernel):
+    layer = make_rnn(kernel, 3, 8, kind=ck.Recurrent, cell=ck.cells.LIF(threshold=0.2), rule="cola")
+    eager, inputs = copy.deepcopy(layer), draw(kernel, 6)
+    for each, call in (layer, torch.compile(layer, backend="aot_eager")), (eager, eager):
+        state, traces = None, each.initial_traces(4)
+        for chunk in inputs.split(2):
+            output, state = call(chunk, state, traces=traces)
+            output.sum().backward()
     assert_same_model(layer, eager, 1e-5)
 
 
@@ -225,11 +262,12 @@ def test_a_grad_scaler_recovers_from_its_overflows(kernel):
 
 
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
-def test_autocast_returns_the_stock_layers_type_from_fp32_sums(kernel, given):
-    layer, inputs = make_rnn(kernel, 3, 8), draw(kernel).to(given)
+@pytest.mark.parametrize("kind", [ck.RNN, ck.GRU, ck.LSTM])
+def test_autocast_returns_the_stock_layers_type_from_fp32_sums(kernel, kind, given):
+    layer, inputs = make_rnn(kernel, 3, 8, kind=kind), draw(kernel).to(given)
     with torch.autocast(kernel.device, torch.bfloat16 if kernel.device == "cpu" else torch.float16):
         ours, theirs = layer(inputs), layer.to_torch()(inputs)
-    for actual, stock, precise in zip(ours, theirs, layer(inputs.float()), strict=True):
+    for actual, stock, precise in zip(*map(tree_leaves, (ours, theirs, layer(inputs.float()))), strict=True):
         assert actual.dtype == stock.dtype and actual.equal(precise.to(stock.dtype))
 
 

@@ -14,17 +14,27 @@ _SLOTS = len(Weights._fields)
 
 
 def run(layer: Layer, options: Options) -> Results:
-    """The results, without `saved`."""
+    """One layer's results, joined to the graph of its arguments."""
     if in_forward_mode():
         operators.refuse_forward_mode()
-    if not is_eager(layer.inputs):
-        return operators.forward(layer, options) if options.handover is None else _run_outside_graphs(layer, options)
-    if not torch.is_grad_enabled():
+    eager, keep = is_eager(layer.inputs), torch.is_grad_enabled()
+    if eager and not keep:
         return call.forward(layer, options.backend, False)
-    weights = layer.weights[0] if len(layer.weights) == 1 else layer.weights[0] + layer.weights[1]
-    outputs, *state = apply_directly(_Differentiable, (layer, options), layer.inputs, *layer.state, *weights)
+    if not eager and options.handover is not None:
+        return _run_outside_graphs(layer, options)
+    if not eager and not (keep and options.stats is not None and _is_compiling_to_run()):
+        return operators.forward(layer, options, keep)
+
+    weights = layer.weights[0] if len(layer.weights) == 1 else (*layer.weights[0], *layer.weights[1])
+    arguments = (layer, options, eager), layer.inputs, *layer.state, *weights
+    outputs, *state = apply_directly(_Differentiable, *arguments) if eager else _Differentiable.apply(*arguments)
     traces = None if layer.traces is None else state.pop()
     return Results(outputs, state, None, traces)
+
+
+def _is_compiling_to_run() -> bool:
+    """Only in a Function can torch.compile keep the statistics for the backward pass without a version check."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
 
 
 @outside_graphs
@@ -39,11 +49,14 @@ class _Differentiable(torch.autograd.Function):
     """Takes the layer's differentiable tensors once more, one by one, for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Layer, Options], *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        layer, options = job
-        outputs, state, saved, traces = call.forward(layer, options.backend, True in ctx.needs_input_grad)
+    def forward(ctx: Any, job: tuple[Layer, Options, bool], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        layer, options, eager = job
+        if eager:
+            outputs, state, saved, traces = call.forward(layer, options.backend, True in ctx.needs_input_grad)
+            ctx.set_materialize_grads(False)
+        else:
+            outputs, state, saved, traces = operators.forward(layer, options, True)
         ctx.save_for_backward(outputs, saved, layer.batch_sizes, layer.traces, *tensors)
-        ctx.set_materialize_grads(False)
         # The statistics are not saved with a version check: another call's backward pass may move them first.
         ctx.job = layer.cell, layer.units, layer.rows, len(layer.state), options
         if traces is None:
@@ -69,5 +82,5 @@ class _Differentiable(torch.autograd.Function):
         if by_state is not None:
             grads[: len(by_state)] = by_state
         if by_weights is not None:
-            grads[planes:] = by_weights[0] if len(by_weights) == 1 else by_weights[0] + by_weights[1]
+            grads[planes:] = by_weights[0] if len(by_weights) == 1 else (*by_weights[0], *by_weights[1])
         return None, by_inputs, *grads

@@ -23,7 +23,7 @@ _LAYER = {
     "inputs": "Tensor",
     "state": "Tensor[]",
     "weights": "Tensor[]",
-    "present": "bool[]",
+    "present": "int[]",
     "batch_sizes": "Tensor?",
     "traces": "Tensor?",
     "stats": "Tensor?",
@@ -60,11 +60,10 @@ def refuse_second_derivative() -> None:
         raise RuntimeError("the layer has no second derivative, so create_graph=True cannot work; use to_torch()")
 
 
-def forward(layer: Layer, options: Options) -> Results:
+def forward(layer: Layer, options: Options, keep: bool) -> Results:
     """As `call.forward`, and differentiable."""
-    returned = rnn_forward(**_arguments(layer, options), keep=torch.is_grad_enabled())
-    outputs, *state, _, traces = returned
-    return Results(outputs, state, None, None if layer.traces is None else traces.detach())
+    outputs, *state, saved, traces = rnn_forward(**_arguments(layer, options), keep=keep)
+    return Results(outputs, state, saved if saved.dim() == 3 else None, None if layer.traces is None else traces)
 
 
 def backward(layer: Layer, options: Options, results: Results, incoming: Incoming, wanted: Wanted) -> Grads:
@@ -86,15 +85,16 @@ def backward(layer: Layer, options: Options, results: Results, incoming: Incomin
     )
 
 
-def _present(layer: Layer) -> list[bool]:
-    return [weight is not None for weight in layer.weights[0]]
+def _present(layer: Layer) -> list[int]:
+    """Not bools, since torch.jit.trace takes no list of those."""
+    return [int(weight is not None) for weight in layer.weights[0]]
 
 
 def _flattened(weights: list[Weights]) -> list[Tensor]:
     return [weight for direction in weights for weight in direction if weight is not None]
 
 
-def _unflattened(tensors: list[Tensor], present: list[bool], directions: int) -> list[Weights]:
+def _unflattened(tensors: list[Tensor], present: list[int], directions: int) -> list[Weights]:
     found = iter(tensors)
     return [Weights._make(next(found) if given else None for given in present) for _ in range(directions)]
 
