@@ -42,9 +42,9 @@ class LayerWeights {
     inputs_at_ = split - first_row;
     rows_ = call.batch.B;
     bias_input_ = space.take<Real>(rows_);
-    const Index widest = (cell.gates == 1 ? kTileVectors : cell.gates) * lanes;
-    if (cell.gates > 1) x_ = space.matrix<Real>(rows_, widest);
-    if (cell.separate_sums) recurrent_x_ = space.matrix<Real>(rows_, widest);
+    const Index sums = cell.gates * round_up(units.size(), lanes);
+    if (cell.gates > 1) x_ = space.matrix<Real>(rows_, sums);
+    if (cell.separate_sums) recurrent_x_ = space.matrix<Real>(rows_, sums);
   }
 
   void copy_in() {
@@ -71,13 +71,20 @@ class LayerWeights {
   COLA_INLINE void form_sums(const Feed<Real>& feed, Matrix<Real> h, Done done) {
     main_.start_product(feed.live);
     if (recurrent_) recurrent_.start_product(feed.live);
+    const Matrix<Real> sums = x_.data ? x_ : h, recurrent_sums = recurrent_ ? recurrent_x_ : sums;
+    // With few rows, one call for all units lets the processor overlap their long chains of dependent operations.
+    const bool few_rows = feed.live <= kFewRows;
+    Range units;
     for (Index p = 0; p < main_.panel_count(); ++p) {
-      const Matrix<Real> x = x_.data ? x_ : h.from(0, main_.panel_units(p).first);
+      units = main_.panel_units(p);
+      const Index column = units.first * spec_.cell.gates;
+      const Matrix<Real> x = sums.from(0, column), recurrent_x = recurrent_sums.from(0, column);
       main_.multiply(p, feed.live, scale, x);
-      if (recurrent_) recurrent_.multiply(p, feed.live, scale, recurrent_x_);
-      if (spec_.tokens) tokens_.forward(feed, x, main_.panel_units(p), scale);
-      done(main_.panel_units(p), x, recurrent_x_);
+      if (recurrent_) recurrent_.multiply(p, feed.live, scale, recurrent_x);
+      if (spec_.tokens) tokens_.forward(feed, x, units, scale);
+      if (!few_rows) done(units, x, recurrent_x);
     }
+    if (few_rows) done(Range{0, units.end}, sums, recurrent_sums);
     main_.finish_product();
     if (recurrent_) recurrent_.finish_product();
   }
@@ -133,6 +140,8 @@ class LayerWeights {
   }
 
  private:
+  static constexpr Index kFewRows = 4;
+
   const LayerSpec& spec_;
   bool writes_centre_;
   Index inputs_at_, rows_;
