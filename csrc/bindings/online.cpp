@@ -4,6 +4,7 @@
 
 #include "bindings/claim.h"
 #include "bindings/design.h"
+#include "window/job.h"
 
 namespace cola {
 namespace {
@@ -117,13 +118,14 @@ Results read_results(py::handle given, const Design& d, Type type, Index M, cons
 }
 
 void launch(const Job& job, int threads, Fault* faults) {
-  if (job.batch.targets && job.design.rule != CreditRule::cola) throw py::value_error("windows are not built yet");
   std::vector<std::uintptr_t> models;
   for (const Model& model : job.models) models.push_back(std::uintptr_t(model.tensors[job.design.norms]));
   Claim claim(std::move(models), bool(job.batch.targets));
   claim.enter();
-  run_watched(threads,
-              [&](auto isa, const Runtime& allowed, Watch& watch) { run_online<isa()>(job, allowed, watch, faults); });
+  const bool in_windows = job.batch.targets && job.design.rule != CreditRule::cola;
+  run_watched(threads, [&](auto isa, const Runtime& allowed, Watch& watch) {
+    (in_windows ? run_window<isa()> : run_online<isa()>)(job, allowed, watch, faults);
+  });
 }
 
 py::list run(const KnownDesign& known, const py::list& models, py::handle batch, py::handle results, int threads) {
