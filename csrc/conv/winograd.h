@@ -1,133 +1,11 @@
-// A convolution of stride 1 by Winograd's F(4x4, 3x3), with a quarter of the multiplications.
-//
-// A tile of 4x4 outputs is A^T [(G k G^T) * (B^T x B)] A, for the 6x6 inputs x around it. Summed over the channels,
-// each of the 36 elementwise products becomes a matrix product. The gradients apply the transposed transforms in
-// reverse. The interpolation points 0, +-a, +-b and infinity, with a b = 1, round less than the usual +-1 and +-2.
+// A convolution of stride 1 by Winograd's method, with a quarter of the multiplications. It takes a block of tiles at a
+// time. It serves float32 alone, which keeps the build short.
 #pragma once
 
-#include <array>
-
 #include "conv/convolution.h"
+#include "conv/winograd_transforms.h"
 
 namespace cola::COLA_ISA::conv {
-
-namespace winograd {
-
-template <int N>
-using Line = std::array<Vec<float>, N>;
-
-constexpr float a = 0.70710678118654752f, b = 1.41421356237309505f, a2 = 0.5f, b2 = 2;
-constexpr float per_a = 1 / (2 * a2 * (a2 - b2)), per_b = 1 / (2 * b2 * (b2 - a2));
-
-// Each transform maps a line of `in` vectors to one of `out`.
-struct Input {  // B^T
-  static constexpr int in = 6, out = 6;
-  static COLA_INLINE Line<6> of(const Line<6>& x) {
-    const auto even_a = x[4] - b2 * x[2], odd_a = x[3] - b2 * x[1];
-    const auto even_b = x[4] - a2 * x[2], odd_b = x[3] - a2 * x[1];
-    return {
-        x[0] - (a2 + b2) * x[2] + x[4], even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b,
-        x[1] - (a2 + b2) * x[3] + x[5]};
-  }
-};
-
-struct InputGradient {  // B
-  static constexpr int in = 6, out = 6;
-  static COLA_INLINE Line<6> of(const Line<6>& v) {
-    const auto even_a = v[1] + v[2], odd_a = a * (v[1] - v[2]), even_b = v[3] + v[4], odd_b = b * (v[3] - v[4]);
-    return {v[0],
-            v[5] - b2 * odd_a - a2 * odd_b,
-            -(a2 + b2) * v[0] - b2 * even_a - a2 * even_b,
-            odd_a + odd_b - (a2 + b2) * v[5],
-            v[0] + even_a + even_b,
-            v[5]};
-  }
-};
-
-struct Output {  // A^T
-  static constexpr int in = 6, out = 4;
-  static COLA_INLINE Line<4> of(const Line<6>& m) {
-    const auto even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-    return {m[0] + even_a + even_b, a * odd_a + b * odd_b, a2 * even_a + b2 * even_b,
-            m[5] + a2 * a * odd_a + b2 * b * odd_b};
-  }
-};
-
-struct OutputGradient {  // A
-  static constexpr int in = 4, out = 6;
-  static COLA_INLINE Line<6> of(const Line<4>& d) {
-    const auto even_a = d[0] + a2 * d[2], odd_a = d[1] + a2 * d[3];
-    const auto even_b = d[0] + b2 * d[2], odd_b = d[1] + b2 * d[3];
-    return {d[0], even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b, d[3]};
-  }
-};
-
-struct Kernel {  // G
-  static constexpr int in = 3, out = 6;
-  static COLA_INLINE Line<6> of(const Line<3>& k) {
-    const auto even_a = per_a * (k[0] + a2 * k[2]), even_b = per_b * (k[0] + b2 * k[2]);
-    return {k[0],
-            even_a + per_a * a * k[1],
-            even_a - per_a * a * k[1],
-            even_b + per_b * b * k[1],
-            even_b - per_b * b * k[1],
-            k[2]};
-  }
-};
-
-struct KernelGradient {  // G^T
-  static constexpr int in = 6, out = 3;
-  static COLA_INLINE Line<3> of(const Line<6>& u) {
-    const auto even_a = per_a * (u[1] + u[2]), even_b = per_b * (u[3] + u[4]);
-    return {u[0] + even_a + even_b, per_a * a * (u[1] - u[2]) + per_b * b * (u[3] - u[4]),
-            u[5] + a2 * even_a + b2 * even_b};
-  }
-};
-
-// A square of vectors, `across` floats apart in a row and `down` in a column.
-struct Square {
-  float* data;
-  Index down, across;
-};
-
-// Transforms a square's columns and then its rows, for each vector of `channels`.
-template <class Transform>
-__attribute__((noinline)) void transform(Square from, Square to, Index channels) {
-  constexpr int in = Transform::in, out = Transform::out;
-  for (Index c = 0; c < channels; c += kLanes<float>) {
-    Line<in> rows[out];
-    unroll<in>([&](auto j) COLA_LAMBDA {
-      const float* top = from.data + c + j() * from.across;
-      Line<in> column;
-      unroll<in>([&](auto i) COLA_LAMBDA { column[i()] = load(top + i() * from.down); });
-      const Line<out> moved = Transform::of(column);
-      unroll<out>([&](auto i) COLA_LAMBDA { rows[i()][j()] = moved[i()]; });
-    });
-    unroll<out>([&](auto i) COLA_LAMBDA {
-      float* left = to.data + c + i() * to.down;
-      const Line<out> moved = Transform::of(rows[i()]);
-      unroll<out>([&](auto j) COLA_LAMBDA { store(left + j() * to.across, moved[j()]); });
-    });
-  }
-}
-
-// One matrix for each of the 36 points.
-class Points {
- public:
-  static constexpr int kCount = 36;
-
-  Points(Workspace& space, Index rows, Index columns)
-      : stride_(round_up(columns, kLanes<float>)), all_(space.matrix<float>(kCount, rows * stride_)) {}
-
-  Matrix<float> operator[](int point) const { return {all_[point], stride_}; }
-  Square square(Index row) const { return {all_[0] + row * stride_, 6 * all_.stride, all_.stride}; }
-
- private:
-  Index stride_;
-  Matrix<float> all_;
-};
-
-}  // namespace winograd
 
 class WinogradConvolution final : public Convolution<float> {
   using Points = winograd::Points;
@@ -146,11 +24,11 @@ class WinogradConvolution final : public Convolution<float> {
         ins_(geometry.in.channels),
         outs_(geometry.out_channels),
         passed_(geometry.passed_down),
-        kernel_points_(space, ins_, outs_),
-        kernel_gradient_(space, ins_, outs_),
-        transposed_points_(space, outs_, passed_),
-        inputs_(space, std::min(kBlock, geometry.images * tiles_in(geometry.in)), ins_),
-        outputs_(space, std::min(kBlock, geometry.images * tiles_in(geometry.in)), outs_),
+        kernel_points_(space, ins_, outs_, Points::kByPoint),
+        kernel_gradient_(space, ins_, outs_, Points::kByPoint),
+        transposed_points_(space, outs_, passed_, Points::kByPoint),
+        inputs_(space, std::min(kBlock, geometry.images * tiles_in(geometry.in)), ins_, Points::kByRow),
+        outputs_(space, std::min(kBlock, geometry.images * tiles_in(geometry.in)), outs_, Points::kByRow),
         transposed_(space.matrix<float>(outs_, kTaps * passed_ + kLanes<float>)),
         tile_(space.matrix<float>(36, std::max(outs_, passed_))) {}
 
@@ -199,7 +77,7 @@ class WinogradConvolution final : public Convolution<float> {
   }
 
  private:
-  static constexpr Index kBlock = 36;  // tiles
+  static constexpr Index kBlock = 72;  // tiles
 
   struct Tile {
     Index image, y, x, height, width;

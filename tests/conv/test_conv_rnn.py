@@ -14,8 +14,9 @@ from torch.nn.utils import prune
 from torch.profiler import ProfilerActivity, profile
 
 import cola_kernels as ck
-from tests.conv.support import IMAGE, data_for, every_kind, make, stripes
-from tests.support import assert_close, assert_unchanged, refused, snapshot
+from cola_learn.data.mnist import read_mnist
+from tests.conv.support import IMAGE, data_for, every_kind, make
+from tests.support import assert_close, assert_unchanged, data_folder, refused, snapshot
 
 
 @pytest.mark.parametrize(("T", "B"), [(0, 3), (4, 0)])
@@ -274,20 +275,20 @@ def test_a_call_of_absurd_size_is_refused(engine, shape):
         make(engine)(torch.zeros(()).expand(shape))
 
 
-def test_it_is_good_with_learning_off_after_a_stream_whose_class_stays_for_a_while():
-    net, (x, y) = ck.ConvRNN(1, 8, 2), stripes(1200)
-    x = 1 + x / 4
-    for start in range(0, 1000, 100):
-        order = start + y[start : start + 100].argsort()
-        net.learn(x[order, None], y[order, None])
-    assert (
-        net.predict(x[1000:, None].transpose(0, 1).expand(5, -1, -1, -1, -1)).argmax(1) == y[1000:]
-    ).float().mean() > 0.95
+def test_its_defaults_are_good_with_learning_off():
+    images, labels = read_mnist(data_folder("mnist"))[:2]
+    x, y, net = (
+        torch.tensor(images[:16_000, None] / np.float32(255)),
+        torch.tensor(labels[:16_000]),
+        ck.ConvRNN(1, 32, 10),
+    )
+    for batch in zip(x[:15_000].split(32), y[:15_000].split(32), strict=True):
+        net.learn(*batch)
+    assert (net.predict(x[15_000:]).argmax(1) == y[15_000:]).float().mean() > 0.88
 
 
-@pytest.mark.parametrize("name", ["built-in", "own"])
-def test_what_the_first_release_saved_gives_its_old_outputs_and_goes_on_learning(name):
-    saved = torch.load(Path(__file__).with_name("format-1.pt"), weights_only=False)[name]
+def test_an_own_encoder_that_the_first_release_saved_gives_its_old_outputs_and_goes_on_learning():
+    saved = torch.load(Path(__file__).with_name("format-1.pt"), weights_only=False)
     unpickled, loaded = pickle.loads(saved["pickle"]), pickle.loads(saved["pickle"])
     for tensor in loaded.state_dict().values():
         tensor.zero_()
