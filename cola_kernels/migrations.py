@@ -137,3 +137,18 @@ def _conv_pickle(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     module.configure(config)
     _upgrade_conv_tensors(module, state["_buffers"], "", state["_modules"]["encoder"])
     return state | {"config": config}
+
+
+# Format 1: SLP
+
+
+def upgrade_slp_options(options: Any) -> dict[str, Any]:
+    """A pickled Network held an Options object."""
+    return options if isinstance(options, dict) else vars(options)
+
+
+def upgrade_slp_classifier(model: Any) -> None:
+    """A fitted SLPClassifier took its features as they were, from 0 to 1."""
+    if hasattr(model, "net_") and not hasattr(model, "low_"):
+        zeros = torch.zeros(model.n_features_in_, dtype=torch.float64).numpy()
+        vars(model).update(low_=zeros, high_=zeros + 1, _ranges_are_fixed=True, _built_with=model._settings())

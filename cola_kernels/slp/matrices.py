@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from cola_kernels.spec.checks import check_memory
+
 LONGEST_SIDE = 2**30
 _REALS = (np.dtype(np.float32), np.dtype(np.float64))
 _INDICES = (np.dtype(np.int32), np.dtype(np.int64))
@@ -39,10 +41,15 @@ class Csr(NamedTuple):
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """On the host, and without a copy where that is possible."""
+    """On the host, and without a copy where that is possible. A masked value becomes NaN."""
+    if isinstance(values, torch.masked.MaskedTensor):
+        values = np.ma.array(to_numpy(values.get_data()), mask=~to_numpy(values.get_mask()))
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
+    array: Any = np.ma.asarray(values) if isinstance(values, list | tuple) else np.asanyarray(values)
+    if np.ma.is_masked(array):
+        return array.astype(np.promote_types(array.dtype, np.float32)).filled(np.nan)
+    return np.asarray(array)
 
 
 def as_real(name: str, values: np.ndarray) -> np.ndarray:
@@ -78,6 +85,7 @@ def read(name: str, matrix: Any) -> np.ndarray | Csr:
     if len(shape) != 2:
         raise ValueError(f"{name} has shape {list(shape)}, expected a matrix ([pre, post])")
     if starts is None:
+        check_memory(f"the result for {name}", 4 * matrix.size, "pass a CSR matrix")
         return matrix
     if max(shape) > LONGEST_SIDE:
         raise ValueError(f"{name} has shape {list(shape)}, expected at most {LONGEST_SIDE:,} neurons on each side")

@@ -10,7 +10,7 @@ from cola_kernels.cpu.slp import Fault, Rule
 from cola_kernels.slp import matrices
 from cola_kernels.slp.matrices import Csr
 from cola_kernels.slp.rule import NO_SLP, SIGMAS, check_radii, check_range, check_strengths
-from cola_kernels.spec.checks import one_of
+from cola_kernels.spec.checks import check_memory, one_of
 from cola_kernels.spec.losses import LIMIT
 
 
@@ -78,6 +78,8 @@ def propagate(
 ) -> Any:
     """A checked rule on a `Csr`, or on an array with an optional bool mask."""
     if isinstance(update, Csr):
+        if rule.form == "gain" or (rule.radii[1] and any(rule.strengths[2:])):
+            check_memory(f"the sums of {name}'s columns", 20 * update.shape[1], "leave out the empty columns")
         fault, values = kernels.sparse(rule, *update, column_gain)
         if fault == Fault.ORDER:
             return propagate(rule, update.canonical(), mask, column_gain, name)

@@ -1,4 +1,6 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -43,32 +45,75 @@ def test_the_classifier_learns_in_parts_from_a_table():
     assert model.score(X[:300], y[:300]) > 0.8
 
 
-def test_unscaled_inputs_are_named_and_change_nothing():
+@pytest.mark.parametrize(
+    "change",
+    [lambda X: X / 16, lambda X: 255 * X - 1000, lambda X: X * np.logspace(-4, 4, 64)],
+    ids=["dim", "offset", "mixed"],
+)
+def test_the_classifier_learns_at_any_scale_and_after_a_glitch(change):
     X, y = small_digits()
-    model = SLPClassifier(20, epochs=1)
-    with pytest.raises(ValueError, match="from 0 to 1"):
-        model.partial_fit(16 * X, y)
-    assert not hasattr(model, "net_")
-    before = model.fit(X, y).predict_proba(X[:5])
-    for call in (model.fit, model.partial_fit):
-        with pytest.raises(ValueError, match="from 0 to 1"):
-            call(16 * X, y)
+    X = change(X)
+    X[300] = -9999
+    assert SLPClassifier(100, epochs=10, random_state=0).fit(X[300:], y[300:]).score(X[:300], y[:300]) > 0.9
+
+
+def test_a_value_beyond_the_training_range_is_clipped():
+    X, y = small_digits()
+    model = SLPClassifier(20, epochs=1).fit(X, y)
+    np.testing.assert_array_equal(model.predict_proba(np.where(X == 1, 1.07, X)), model.predict_proba(X))
+
+
+def test_a_missing_value_is_refused_and_changes_nothing():
+    X, y = small_digits()
+    model = SLPClassifier(20, epochs=1).partial_fit(X[:50], y[:50], classes=NAMES)
+    before = model.predict_proba(X[:5])
+    for call in (model.fit, model.partial_fit, model.score):
+        with pytest.raises(ValueError, match="contains NaN"):
+            call(np.ma.masked_equal(X, 1), y)
+    with pytest.raises(ValueError, match="y has masked values"):
+        model.partial_fit(X, np.ma.masked_equal(y, "zero"))
     np.testing.assert_array_equal(model.predict_proba(X[:5]), before)
 
 
+def test_a_changed_setting_takes_effect_or_is_refused():
+    X, y = small_digits()
+    model = SLPClassifier(20, epochs=1).fit(X, y)
+    before = model.predict_proba(X[:5])
+    model.set_params(lr=0, options={"batch_size": 7}).partial_fit(X, y)
+    np.testing.assert_array_equal(model.predict_proba(X[:5]), before)
+    assert model.net_.batch_size == 7
+    with pytest.raises(ValueError, match="hidden_size changed after the net was built"):
+        model.set_params(hidden_size=30).partial_fit(X, y)
+
+
+def test_calls_from_several_threads_all_count():
+    (X, y), model = small_digits(), SLPClassifier(20)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: model.partial_fit(X, y), range(8)))
+    assert model.net_.seen == 8 * len(X)
+
+
+def test_a_saved_classifier_goes_on_as_it_would_have(tmp_path):
+    X, y = small_digits()
+    X = pd.DataFrame(X).add_prefix("pixel")
+    model = SLPClassifier(20, options={"leak": 0.7}).partial_fit(X[:99], y[:99])
+    ck.save(model, tmp_path / "model")
+    assert b"slp.classifier" not in pickle.dumps(model) and b"slp.options" not in pickle.dumps(model)
+    copies = ck.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))
+    expected = model.partial_fit(X, y).predict_proba(X)
+    for each in copies:
+        np.testing.assert_array_equal(each.partial_fit(X, y).predict_proba(X.iloc[:, ::-1]), expected)
+
+
+def test_a_classifier_that_the_first_release_pickled_gives_its_old_answers():
+    model, X, y, expected = pickle.loads(Path(__file__).with_name("slp-classifier-1.pickle").read_bytes())
+    np.testing.assert_allclose(model.predict_proba(X), expected, rtol=1e-4)
+    assert model.partial_fit(X, y).net_.seen == 3 * len(X)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_the_classifier_passes_scikit_learns_own_checks(monkeypatch):
-    check = ck.slp.Network._inputs
-
-    def squeezed(net, inputs):
-        """The checks bring data of any size."""
-        inputs = np.asarray(inputs, float)
-        return check(net, np.where(np.isfinite(inputs) & (inputs > 0), np.tanh(inputs / 4), inputs))
-
-    monkeypatch.setattr(ck.slp.Network, "_inputs", squeezed)
-    wording = "estimators_nan_inf", "fit_non_negative", "positive_only_tag_during_fit"
-    exempt = {f"check_{name}": "the input is refused in other words" for name in wording}
-    check_estimator(SLPClassifier(32, engine="rate", epochs=60), expected_failed_checks=exempt)
+def test_the_classifier_passes_scikit_learns_own_checks():
+    check_estimator(SLPClassifier(32, engine="rate", epochs=60))
 
 
 @pytest.mark.parametrize(
