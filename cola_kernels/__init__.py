@@ -4,6 +4,7 @@ from cola_kernels import cells, distributed, ops, reference, slp
 from cola_kernels.checkpoint import load, save
 from cola_kernels.criticality import init_critical_, lyapunov_exponent
 from cola_kernels.diagnostics import Diagnosis, diagnose
+from cola_kernels.nir_export import to_nir
 from cola_kernels.nn.conv_rnn import ConvRNN
 from cola_kernels.nn.convert import convert
 from cola_kernels.nn.egru import EGRU
@@ -35,4 +36,5 @@ __all__ = [
     "reference",
     "save",
     "slp",
+    "to_nir",
 ]

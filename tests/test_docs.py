@@ -21,6 +21,8 @@ EXAMPLES = {
     "long_delay": lambda names: min(names["accuracy"].values()) > 0.97,
     "criticality": lambda names: names["loss"] < 0.25,
     "spiking": lambda names: min(names["accuracy"].values()) > 0.9,
+    "deep_spiking": lambda names: names["accuracy"] > 0.9,
+    "t_maze": lambda names: names["solved"] > 0.95,
     # SLP-post only depresses.
     "slp_optimizer": lambda names: (
         min(names["accuracy"].values()) > 0.9 and names["weights"]["SLP"] < names["weights"]["no SLP"]
