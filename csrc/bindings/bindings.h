@@ -40,6 +40,7 @@ void bind_conv(py::module_& module);
 void bind_forecast(py::module_& module);
 void bind_online(py::module_& module);
 void bind_scan(py::module_& module);
+void bind_pooled(py::module_& module);
 void bind_slp(py::module_& module);
 
 }  // namespace cola
