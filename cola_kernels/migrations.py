@@ -9,6 +9,7 @@ from collections import namedtuple
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -152,3 +153,64 @@ def upgrade_slp_classifier(model: Any) -> None:
     if hasattr(model, "net_") and not hasattr(model, "low_"):
         zeros = torch.zeros(model.n_features_in_, dtype=torch.float64).numpy()
         vars(model).update(low_=zeros, high_=zeros + 1, _ranges_are_fixed=True, _built_with=model._settings())
+
+
+# Format 1: cola_learn.SequenceClassifier, and the models of `cola-kernels train npz`
+
+_CLIP1, _KEPT_SEQUENCES = 10, 256
+_ADDED_ARGUMENTS = {"class_weight": None, "channels_first": False}
+
+
+def upgrade_classifier(state: dict[str, Any]) -> dict[str, Any]:
+    """From a pickled `__dict__` to what `__getstate__` gives today. The scaler clips until it learns more."""
+    if "_scaler" not in state:
+        return state if "channels_first" in state else state | _ADDED_ARGUMENTS
+    state = dict(state)
+    old, net, names = vars(state.pop("_scaler")), state.pop("net_"), state.pop("_names")
+    mean, deviation = old["mean"], np.sqrt(old["variance"])
+    # What it had seen stands in the new scaler's sample as so many sequences with its moments.
+    seen = max(1, round(old["count"].max() / (16 * state["window_"])))
+    kept = min(seen, _KEPT_SEQUENCES)
+    summary = [*(mean + distance * deviation for distance in (-5, -2, 0, 2, 5)), mean, old["variance"]]
+    scaler = {
+        "power": old["deviation"] ** 2,
+        "keep_silence": False,
+        "centre": mean,
+        "scale": old["deviation"] / np.where(deviation > 0, deviation, np.inf),
+        "knee": np.full(len(mean), _CLIP1 * old["deviation"]),
+        "growth": 0.0,
+        "range": np.full((2, len(mean)), np.nan),
+        "seen": seen,
+        "summaries": np.array(summary)[:, None].repeat(kept, axis=1),
+        "tickets": (np.arange(kept) + 0.5) / seen,
+    }
+    state["_model"] = {
+        "net": net,
+        "scaler": scaler,
+        "window": state.pop("window_"),
+        "seed": state.pop("_seed"),
+        "steps": state.pop("n_updates_"),
+        "slope": 1.0,
+        "seen": seen,
+        "mean_weight": 1.0,
+        "target_mean": np.zeros(len(state["classes_"])),
+        "target_variance": np.zeros(len(state["classes_"])),
+    }
+    settings = ("hidden_size", "num_layers", "cell", "window", "gain", "device", "lr", "mu_max")
+    return state | {
+        **_ADDED_ARGUMENTS,
+        "cell_": state["cell"],
+        "_layout": (len(mean), names and [str(name) for name in names], None),
+        "_settings": {name: state[name] for name in settings},
+    }
+
+
+def upgrade_npz_notes(notes: dict[str, Any]) -> dict[str, Any]:
+    """Format 1's models read one step at a time, standardised without a limit."""
+    if "inputs" not in notes:
+        return notes
+    notes = dict(notes)
+    old = notes.pop("inputs")
+    mean, deviation = np.broadcast_arrays(np.ravel(old["mean"]), np.ravel(old["deviation"]))
+    scaler = {"centre": mean.tolist(), "scale": (1 / deviation).tolist(), "knee": [1e30] * len(mean), "growth": 0.0}
+    return notes | {"scaler": scaler | {"range": [0.0, 0.0]}, "window": 1}

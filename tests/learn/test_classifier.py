@@ -1,7 +1,9 @@
+"""SequenceClassifier and SequenceRegressor: what they learn."""
+
 import pickle
+import tracemalloc
 
 import numpy as np
-import pandas as pd
 import pytest
 from sklearn.datasets import load_digits
 from sklearn.model_selection import GridSearchCV
@@ -9,67 +11,45 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from cola_learn import SequenceClassifier
-from cola_learn.estimators.sequences import in_windows, read_sequences
-
-NAMES = np.array(["slow", "=fast", "schnäller"])
-
-
-def waves(count, seed=0, steps=30):
-    """[count, steps, 2], in three classes that differ in frequency alone."""
-    rng, ids = np.random.default_rng(seed), np.arange(count) % 3
-    phase = (0.2 + 0.35 * ids)[:, None] * np.arange(steps) + rng.uniform(0, 7, (count, 1))
-    return np.stack([np.sin(phase), np.cos(phase)], -1) + 0.1 * rng.standard_normal((count, steps, 2)), NAMES[ids]
-
-
-def small(**options):
-    return SequenceClassifier(**{"hidden_size": 16, "epochs": 5, "random_state": 0} | options)
-
-
-def with_gaps(X):
-    return np.where(np.random.default_rng(1).random(X.shape) < 0.15, np.nan, X)
-
-
-def with_a_glitch(X):
-    X = X.copy()
-    X[3, 4, 0] = 1e9
-    return X
-
-
-FORMS = {
-    "clean": lambda X: X,
-    "unscaled": lambda X: X * [1e-12, 1e3] + [0, 1e13],
-    "bytes": lambda X: (128 + 80 * X).astype(np.uint8),
-    "time stamps": lambda X: (1000 * X).astype(np.int64) + 2**50,
-    "constant and empty channels": lambda X: np.dstack([X, X * 0 + [0.1, np.nan]]).astype(np.float32),
-    "gaps": with_gaps,
-    "a glitch": with_a_glitch,
-    "ragged frames": lambda X: [pd.DataFrame(each[: 15 + i % 16], columns=["x", "y"]) for i, each in enumerate(X)],
-    "one wide frame": lambda X: pd.DataFrame(X[..., 0]),
-}
-
-
-@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_the_defaults_learn_from_forty_sequences_as_people_have_them(form):
-    (X, y), (unseen, labels) = waves(40), waves(150, seed=1)
-    assert SequenceClassifier(random_state=0).fit(form(X), y).score(form(unseen), labels) > 0.9
+import cola_kernels as ck
+from cola_learn import ResonatorNet, SequenceClassifier, SequenceRegressor
+from cola_learn.estimators import defaults, resonator_net, resonators
+from tests.learn.waves import NAMES, overlapping, small, ucr, waves
 
 
 def test_the_defaults_learn_real_digits():
     X, y = load_digits().images, load_digits().target
-    assert SequenceClassifier(64, random_state=0).fit(X[::3], y[::3]).score(X[1::3], y[1::3]) > 0.88
+    assert SequenceClassifier(random_state=0).fit(X[::3], y[::3]).score(X[1::3], y[1::3]) > 0.93
 
 
-def test_the_defaults_learn_long_sequences():
+def test_a_trained_net_learns_long_sequences():
     (X, y), (unseen, labels) = waves(150, steps=1000), waves(60, seed=1, steps=1000)
-    assert SequenceClassifier(32, random_state=0).fit(X, y).score(unseen, labels) > 0.9
+    assert SequenceClassifier(32, epochs=60, random_state=0).fit(X, y).score(unseen, labels) > 0.9
 
 
-def test_a_million_sequences_get_about_one_pass():
-    X = np.random.default_rng(0).integers(100, size=(1_000_000, 4), dtype=np.int8)
+@pytest.mark.parametrize(("name", "least"), [("Adiac", 0.8), ("Car", 0.88), ("ToeSegmentation1", 0.92)])
+def test_the_defaults_are_accurate_and_calibrated_on_real_series(name, least):
+    X, y, unseen, labels = ucr(name)
+    model = SequenceClassifier(random_state=0).fit(X, y)
+    accuracy = model.score(unseen, labels)
+    assert accuracy > least
+    assert abs(model.predict_proba(unseen).max(1).mean() - accuracy) < 0.06
+
+
+def test_the_model_is_chosen_by_the_data_and_the_arguments():
+    X, y = waves(12)
+    assert isinstance(SequenceClassifier().fit(X, y).net_, ResonatorNet)
+    assert SequenceClassifier(epochs=1).fit(X, y).net_.cell == "tanh"
+    assert isinstance(SequenceClassifier(cell="rlif", epochs=1).fit(X, y).net_, ck.OnlineRNN)
+    with pytest.raises(ValueError, match="lr would have no effect on the resonators"):
+        SequenceClassifier(cell="resonators", lr=0.1).fit(X, y)
+
+
+def test_very_many_sequences_get_one_pass_of_a_gated_net():
+    X = np.random.default_rng(0).integers(100, size=(800_000, 4), dtype=np.int8)
     y = X[:, 1] > X[:, 2]
     model = SequenceClassifier(8, random_state=0).fit(X, y)
-    assert model.n_updates_ == 1_000_000 * 4 / 32
+    assert (model.cell_, model.n_updates_) == (defaults.GATED, 800_000 * 4 / 32)
     assert model.score(X[:5000], y[:5000]) > 0.95
 
 
@@ -77,40 +57,77 @@ def test_a_spiking_cell_learns():
     assert small(cell="radlif", hidden_size=64, epochs=20).fit(*waves(150)).score(*waves(90, seed=1)) > 0.9
 
 
-def test_a_rare_channel_that_the_scalings_sample_misses_is_still_read():
-    X = np.zeros((2000, 16, 128), np.uint8)
-    X[0, -1, 1:] = np.arange(127) > 100
-    X[np.arange(1, 28), -1, np.arange(1, 28)] = 1
-    model = small(epochs=0.1).fit(X, np.arange(2000) % 2)
-    assert len(np.unique(model.predict_proba(X[1:29])[:, 0])) == 28
+def test_one_example_of_each_class_is_enough():
+    assert SequenceClassifier(random_state=0).fit(*waves(3)).score(*waves(90, seed=1)) > 0.9
 
 
-def test_a_prediction_does_not_depend_on_the_other_sequences_or_on_nan_padding():
-    X, y = waves(12, steps=50)
-    ragged = [each[: 1 + 4 * i] for i, each in enumerate(with_gaps(X))]
-    padded = np.stack([np.pad(each, ((0, 50 - len(each)), (0, 0)), constant_values=np.nan) for each in ragged])
-    padded.flags.writeable = False
-    model = small().fit(X, y)
-    alone = np.concatenate([model.predict_proba([each]) for each in ragged])
-    for form in (ragged, pd.Series(ragged), padded):
-        np.testing.assert_allclose(model.predict_proba(form), alone, atol=1e-5)
+@pytest.mark.parametrize("options", [{}, {"hidden_size": 64, "epochs": 30}], ids=["resonators", "trained"])
+def test_confidence_follows_accuracy_where_classes_overlap(options):
+    unseen, labels = overlapping(2000, seed=1)
+    model = SequenceClassifier(random_state=0, **options).fit(*overlapping(1000))
+    assert abs(model.predict_proba(unseen).max(1).mean() - model.score(unseen, labels)) < 0.05
 
 
-def test_gaps_take_the_value_before_and_windows_end_with_the_sequence():
-    nan = np.nan
-    data = in_windows(read_sequences([[1, nan, 3, nan], [nan, 5, 6, 7], [nan]])[0], 2)
-    np.testing.assert_array_equal(data.steps, [[1, 1], [1, 3], [nan, 5], [6, 7], [nan, nan]])
-    assert data.lengths.tolist() == [2, 2, 1]
+@pytest.mark.parametrize("options", [{}, {"hidden_size": 16, "epochs": 5}], ids=["resonators", "trained"])
+def test_weights_raise_a_rare_classs_recall(options):
+    (X, y), (unseen, labels) = overlapping(400, share=0.1), overlapping(1000, seed=1, share=1)
+
+    def recall(class_weight=None, sample_weight=None):
+        model = SequenceClassifier(class_weight=class_weight, random_state=0, **options)
+        return model.fit(X, y, sample_weight).score(unseen, labels)
+
+    assert recall("balanced") > recall() + 0.2
+    assert recall({1: 9}) == recall(sample_weight=1 + 8 * y)
 
 
-def test_frames_are_matched_by_column_name():
-    X, y = waves(9)
-    frames = [pd.DataFrame(each, columns=["x", "y"]) for each in X]
-    model = small().fit(frames, pd.Series(y, dtype="category"))
-    np.testing.assert_array_equal(model.predict_proba([each[["y", "x"]] for each in frames]), model.predict_proba(X))
+def test_a_weight_of_zero_leaves_a_sequence_out():
+    X, y = waves(30)
+    spoilt = SequenceClassifier(random_state=0).fit(np.vstack([X, 9 * X]), [*y, *y[::-1]], [1] * 30 + [0] * 30)
+    np.testing.assert_array_equal(
+        spoilt.predict_proba(X), SequenceClassifier(random_state=0).fit(X, y).predict_proba(X)
+    )
 
 
-def test_partial_fit_learns_from_a_poor_first_batch_and_goes_on_after_pickling():
+@pytest.mark.parametrize("rows", [1024, 128], ids=["kept", "summed"])
+def test_one_pass_of_partial_fit_learns_from_sorted_labels(monkeypatch, rows):
+    monkeypatch.setattr(resonator_net, "ROWS_IN_STREAM", rows)
+    X, y = load_digits().images, load_digits().target
+    model = SequenceClassifier(random_state=0)
+    for batch in np.array_split(3 * np.argsort(y[::3]), 30):
+        model.partial_fit(X[batch], y[batch], classes=range(10))
+    assert model.score(X[1::3], y[1::3]) > 0.93
+
+
+def test_a_channel_that_wakes_up_late_in_a_stream_is_learnt(monkeypatch):
+    monkeypatch.setattr(resonator_net, "ROWS_IN_STREAM", 128)
+    model = SequenceClassifier(random_state=0).partial_fit(np.zeros((150, 30, 2)), ["slow"] * 150, classes=NAMES)
+    assert model.partial_fit(*waves(150)).score(*waves(90, seed=1)) > 0.95
+
+
+def test_an_endless_stream_takes_constant_memory(monkeypatch):
+    monkeypatch.setattr(resonator_net, "ROWS_IN_STREAM", 64)
+    model, sizes = SequenceClassifier(random_state=0), []
+    tracemalloc.start()
+    for seed in range(12):
+        model.partial_fit(*waves(99, seed, steps=8))
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(sizes[8:]) < 1.02 * max(sizes[2:5])
+
+
+def test_memory_does_not_grow_with_the_series_length(monkeypatch):
+    monkeypatch.setattr(resonators, "CHUNK_VALUES", 2**12)
+    peaks = []
+    for steps in (1000, 10_000):
+        X, y = waves(6, steps=steps)
+        tracemalloc.start()
+        SequenceClassifier(random_state=0).fit(X, y).predict(X)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.05 * peaks[0]
+
+
+def test_a_trained_net_learns_from_a_poor_first_batch_and_goes_on_after_pickling():
     model = small(hidden_size=32).partial_fit(np.zeros((1, 30, 2)), ["slow"], classes=NAMES)
     for seed in range(1, 40):
         model.partial_fit(*waves(33, seed))
@@ -129,33 +146,42 @@ def test_works_in_a_pipeline_and_a_grid_search():
     assert GridSearchCV(small(epochs=40), {"window": [1, 2]}, cv=2).fit(ragged, y).best_score_ > 0.8
 
 
-@pytest.mark.parametrize(
-    ("X", "y", "message"),
-    [
-        (np.full((2, 3, 2), np.inf), NAMES[:2], r"X\[0, 0, 0\] is inf"),
-        ([np.ones((3, 2)), [[0, 0], [0, -np.inf]]], NAMES[:2], r"X\[1\]\[1, 1\] is -inf"),
-        ([np.ones((3, 2)), np.ones((0, 2))], NAMES[:2], r"X\[1\] has shape \[0, 2\]"),
-        (np.ones((2, 2, 30)), NAMES[:2], r"expected \[N, T, 2\].*channels last"),
-        ([pd.DataFrame({"x": [1], "y": ["a"]})], NAMES[:1], "real numbers"),
-        ([], [], "no sequences"),
-        (np.ones((2, 3, 2)), NAMES, "2 sequences and y has 3"),
-        (np.ones((1, 3, 2)), ["other"], "new labels"),
-    ],
-)
-def test_bad_input_is_named_and_changes_nothing(X, y, message):
-    good, labels = waves(6)
-    model = small().fit(good, labels)
-    before = model.predict_proba(good)
-    with pytest.raises(ValueError, match=message):
-        model.partial_fit(X, y)
-    np.testing.assert_array_equal(model.predict_proba(good), before)
+@pytest.mark.parametrize("options", [{}, {"hidden_size": 32, "epochs": 100}], ids=["resonators", "trained"])
+def test_the_regressor_fits_a_vector_in_any_units(options):
+    def amplitudes(count, seed):
+        size = np.random.default_rng(seed).uniform(1, 3, (count, 1, 2))
+        return waves(count, seed)[0] * size, size[:, 0] * [1e-9, 1e3] + [0, 1e8]
+
+    assert SequenceRegressor(random_state=0, **options).fit(*amplitudes(150, 0)).score(*amplitudes(90, 1)) > 0.9
+
+
+def test_the_regressor_learns_rare_flags_in_one_pass():
+    rng = np.random.default_rng(0)
+    X = np.stack([rng.standard_normal((300, 100)), rng.random((300, 100)) < 0.02], -1)
+    y = X[..., 0].sum(1) + 50 * X[..., 1].sum(1)
+    model = SequenceRegressor(random_state=0)
+    for batch in np.split(np.arange(200), 5):
+        model.partial_fit(X[batch], y[batch])
+    assert model.predict(X).shape == (300,)
+    assert model.score(X[200:], y[200:]) > 0.98
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_passes_scikit_learns_own_checks():
+@pytest.mark.parametrize(
+    "model",
+    [
+        SequenceClassifier(),
+        pytest.param(small(epochs=30), marks=pytest.mark.full),
+        pytest.param(SequenceRegressor(), marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_passes_scikit_learns_own_checks(model):
     width = "n_features_in", "n_features_in_after_fitting", "estimators_partial_fit_n_features", "classifiers_train"
     wording = "complex_data", "dtype_object", "estimators_empty_data_messages", "fit2d_predict1d"
     wording += "estimator_sparse_tag", "estimator_sparse_array", "estimator_sparse_matrix"
     exempt = {f"check_{name}": "a table's width is the number of steps, which may vary" for name in width}
     exempt |= {f"check_{name}": "the input is refused in other words" for name in wording}
-    check_estimator(small(epochs=30), expected_failed_checks=exempt)
+    exempt["check_regressors_train"] = exempt["check_classifiers_train"]
+    exempt["check_sample_weight_equivalence_on_dense_data"] = "leaving out one copy of a row is not leaving out the row"
+    check_estimator(model, expected_failed_checks=exempt)

@@ -1,139 +1,108 @@
 """Classifies whole sequences."""
 
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, column_or_1d
+from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
+from sklearn.utils import column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
 
-import cola_kernels as ck
-from cola_kernels.spec.checks import check_size
-from cola_learn import training
-from cola_learn.estimators.common import known_classes, seeded
-from cola_learn.estimators.sequences import Scaler, in_windows, read_sequences
-
-MOST_STEPS = 16  # COLA learns little from the early steps of a longer sequence
-MOST_INPUTS = 128  # wider windows over-fit
-UPDATES, LEAST_EPOCHS, MOST_EPOCHS = 100_000, 1, 200
+from cola_kernels import checkpoint
+from cola_learn.estimators.base import SequenceEstimator
+from cola_learn.estimators.calibration import softmax
+from cola_learn.estimators.common import check_spelling, known_classes, on_host
+from cola_learn.estimators.defaults import MOST_CLASSES
 
 
-class SequenceClassifier(ClassifierMixin, BaseEstimator):
-    """An OnlineRNN that gives each sequence one label.
+@checkpoint.register
+class SequenceClassifier(ClassifierMixin, SequenceEstimator):
+    """Gives each sequence one label, with calibrated probabilities.
 
     X is [N, T, D], [N, T], or a list of arrays or data frames [T_i, D]. Each channel is scaled, and NaN is a gap.
 
-    window: how many time steps the net reads at once. None makes the median sequence 16 windows long, as far
+    cell: "auto" fits a fixed net of resonators in closed form, or trains an LSTM if there are many short series.
+        "resonators" or a cell of OnlineRNN chooses the model. Setting any of the next arguments asks for a trained net.
+    hidden_size, num_layers, lr, gain, mu_max: OnlineRNN's. In `fit` the rate falls linearly to 0.
+    window: how many time steps a trained net reads at once. None makes the median sequence 16 windows long, as far
         as 128 values to a window allow; a spiking cell reads single steps.
-    epochs: passes over the data in `fit`. None takes about 100,000 updates, within 1 to 200 passes.
-    lr: the first rate; in `fit` it falls linearly to 0. None, here and in `gain` and `mu_max`, is the cell's default.
-    The other arguments are OnlineRNN's.
+    epochs: passes over the data in `fit`. None takes about 100,000 steps of a batch, within 1 to 200 passes.
+    class_weight: a dict from label to weight, or "balanced". It multiplies `sample_weight`.
+    channels_first: True takes [N, D, T]. None refuses data that looks so, and False does not look.
+    device: where a trained net runs.
     """
+
+    __module__ = "cola_learn"  # the name in pickles
+    _loss = "cross_entropy"
 
     def __init__(
         self,
-        hidden_size: int = 128,
+        hidden_size: int | None = None,
         *,
         num_layers: int = 1,
-        cell: str = "tanh",
+        cell: Any = "auto",
         window: int | None = None,
         epochs: float | None = None,
         batch_size: int = 32,
         lr: float | None = None,
         gain: float | None = None,
         mu_max: float | None = None,
+        class_weight: dict[Any, float] | str | None = None,
+        channels_first: bool | None = None,
         device: str = "cpu",
         random_state: Any = None,
     ) -> None:
-        self.hidden_size = hidden_size
-        self.num_layers = num_layers
-        self.cell = cell
-        self.window = window
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.lr = lr
-        self.gain = gain
-        self.mu_max = mu_max
-        self.device = device
-        self.random_state = random_state
+        # scikit-learn reads the parameters from this signature, so it cannot be **options.
+        given = locals()
+        super().__init__(**{name: given[name] for name in SequenceEstimator._get_param_names()})
+        self.class_weight = class_weight
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Trains a new net. A call that raises leaves the estimator as it was."""
-        fresh = type(self)(**self.get_params())
-        data = fresh._take(X, y, None)
-        epochs = self.epochs
-        if epochs is None:
-            epochs = float(np.clip(UPDATES / self._updates_per_epoch(data), LEAST_EPOCHS, MOST_EPOCHS))
-        fresh._train(data, epochs, first=1, last=0)
-        self.__dict__.update(vars(fresh))
-        return self
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Starts afresh. A call that raises leaves the estimator as it was."""
+        return self._learn(X, y, sample_weight, stream=False)
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
-        """One pass. Over the calls, the rate falls to a quarter. The first needs `classes` if its y lacks some."""
-        data = self._take(X, y, classes)
-        updates = self.n_updates_, self.n_updates_ + self._updates_per_epoch(data)
-        self._train(data, 1, *(max(0.25, (1 + count / 5000) ** -0.5) for count in updates))
-        return self
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Learns more sequences, in one pass. The first call needs `classes` if its y lacks some."""
+        return self._learn(X, y, sample_weight, stream=True, classes=classes)
 
     def predict(self, X: Any) -> np.ndarray:
-        best = self._scores(X).argmax(-1).numpy()
+        best = self._outputs(X).argmax(-1)
         return self.classes_[best]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """[N, classes], in the order of `classes_`."""
-        return self._scores(X).softmax(-1).numpy()
+        return softmax(self._outputs(X))
 
-    def _scores(self, X: Any) -> torch.Tensor:
-        check_is_fitted(self)
-        data, _ = read_sequences(X, self._names, self.n_features_in_)
-        return self._inputs(data).predict(self.net_).double()
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy. Labels that differ from known ones only in case or spaces are refused."""
+        predictions, y = self.predict(X), on_host(y)
+        check_spelling("y", np.unique(y).tolist(), self.classes_.tolist())
+        return float(accuracy_score(y, predictions, sample_weight=on_host(sample_weight)))
 
-    def _inputs(self, data: training.Sequences) -> training.Sequences:
-        return replace(in_windows(data, self.window_), prepare=self._scaler).to(self.net_.stats.device)
-
-    def _take(self, X: Any, y: Any, classes: Any) -> training.Sequences:
-        """Checks training data and adds it to the scaling. The first data also decides the net's sizes."""
-        check_size("batch_size", self.batch_size)
-        fitted = hasattr(self, "net_")
-        data, names = read_sequences(X, self._names, self.n_features_in_) if fitted else read_sequences(X)
+    def _read_targets(self, y: Any, stream: bool, classes: Any) -> tuple[np.ndarray, np.ndarray, int]:
         labels = column_or_1d(y, warn=True)
         check_classification_targets(labels)
-        if len(labels) != len(data):
-            raise ValueError(f"X has {len(data)} sequences and y has {len(labels)} labels, expected one for each")
-        classes = known_classes(labels, classes, self.classes_ if fitted else None)
-        if not fitted:
-            self._start(data, names, classes)
-        self._scaler.update(data.steps.numpy())
-        return self._inputs(replace(data, targets=np.searchsorted(classes, labels)))
+        self.classes_: np.ndarray = known_classes(labels, on_host(classes), getattr(self, "classes_", None))
+        if len(self.classes_) > MOST_CLASSES:
+            raise ValueError(
+                f"y has {len(self.classes_):,} classes, expected at most {MOST_CLASSES:,}; "
+                "for quantities, use SequenceRegressor"
+            )
+        ids = np.searchsorted(self.classes_, labels)
+        return ids, self._class_weights(ids, stream)[ids], len(self.classes_)
 
-    def _start(self, data: training.Sequences, names: list[Any] | None, classes: np.ndarray) -> None:
-        channels, window = data.steps.shape[1], self.window
-        if window is None:
-            window = min(-(-int(np.median(data.lengths)) // MOST_STEPS), MOST_INPUTS // channels)
-            window = max(1, window) if self.cell == "tanh" else 1
-        window = check_size("window", window, 2**20)
-        options = {name: getattr(self, name) for name in ("num_layers", "cell", "lr", "gain", "mu_max", "device")}
-        with seeded(self.random_state) as seed:
-            self.net_ = ck.OnlineRNN(window * channels, self.hidden_size, len(classes), **options, dtype=torch.float32)
-        self.classes_, self.n_features_in_, self.window_, self.n_updates_ = classes, channels, window, 0
-        self._names, self._seed, self._scaler = names, seed, Scaler(channels, spiking=self.cell != "tanh")
-
-    def _updates_per_epoch(self, data: training.Sequences) -> float:
-        return data.lengths.sum() / min(self.batch_size, len(data))
-
-    def _train(self, data: training.Sequences, epochs: float, first: float, last: float) -> None:
-        """The rate goes linearly from the share `first` of the net's own to the share `last`."""
-        plan, lr = training.Plan(epochs, self.batch_size, self._seed + self.n_updates_, last / first), self.net_.lr
-        self.net_.lr = first * lr
-        try:
-            self.n_updates_ += training.fit(self.net_, data, plan).steps
-        finally:
-            self.net_.lr = lr
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
-        return tags
+    def _class_weights(self, ids: np.ndarray, stream: bool) -> np.ndarray:
+        labels = self.classes_.tolist()
+        if self.class_weight == "balanced" and not stream:
+            return len(ids) / (len(labels) * np.bincount(ids))
+        given = {} if self.class_weight is None else self.class_weight
+        if not isinstance(given, dict):
+            expected = "a dict, since partial_fit cannot know the classes' shares" if stream else 'a dict or "balanced"'
+            raise ValueError(f"class_weight is {given!r}, expected {expected}")
+        weights = np.array([given.get(label, 1) for label in labels], float)
+        # A fold of a cross-validation may lack a class, so extra keys are a mistake only where some are missing.
+        if given.keys() - set(labels) and set(labels) - given.keys():
+            raise ValueError(f"class_weight has the keys {list(given)}, expected labels among {labels}")
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(f"class_weight is {given}, expected finite weights of at least 0")
+        return weights

@@ -1,6 +1,6 @@
 """The task table. Each entry is a `cola-kernels train` command, and `evaluate` can score the models that it saves."""
 
-from cola_learn.tasks import cells, rows, synthetic, text
+from cola_learn.tasks import cells, npz, rows, synthetic, text
 from cola_learn.tasks.recipe import Recipe
 from cola_learn.tasks.task import Problem, Source, Task
 
@@ -18,6 +18,7 @@ _TABLE = [
     text.WIKITEXT_2,
     text.TEXT,
     *cells.TASKS,
+    npz.NPZ,
 ]
 TASKS = {task.name: task for task in _TABLE}
 

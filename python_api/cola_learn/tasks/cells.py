@@ -1,4 +1,4 @@
-"""Tasks for the spiking, event-based and convolutional cells, and for the user's own sequences."""
+"""Tasks for the spiking, event-based and convolutional cells."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,6 @@ from cola_learn.data.event_formats import CIFAR_ORIGINAL
 from cola_learn.data.events import EVENT_SETS, read_counts
 from cola_learn.data.files import Arrays
 from cola_learn.data.mnist import permuted, read_fashion_mnist, read_mnist
-from cola_learn.data.npz import read_npz
 from cola_learn.tasks.task import SCALING_SAMPLE, Problem, Recipe, Source, Standardise, Task, online_rnn
 from cola_learn.training import Plan, Sequences
 from cola_learn.training.loop import Call
@@ -106,21 +105,6 @@ def first_cifar_layout(counts: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(counts[:, :, ::-1, ::-1, ::-1].swapaxes(3, 4))
 
 
-def load_npz(source: Source) -> Problem:
-    if source.path is None:
-        raise ValueError("this task has no data of its own; name an .npz file with --data")
-    arrays, classes, lengths = read_npz(source.path, source.notes.get("classes"))
-    if classes is not None:
-        layer, notes = {"output_size": len(classes)}, {"classes": classes}
-    else:
-        scaling = source.notes.get("targets") or Standardise.fit(arrays.y_train[None], per_feature=True).notes
-        y_train, y_test = ((y - scaling["mean"]) / scaling["deviation"] for y in arrays[1::2])
-        arrays = arrays._replace(y_train=y_train, y_test=y_test)
-        layer, notes = {"output_size": y_train.shape[1], "loss": "mse"}, {"targets": scaling}  # type: ignore[dict-item]
-    problem = problem_of(arrays, source, layer, lengths)
-    return replace(problem, notes=problem.notes | notes)
-
-
 def stills(arrays: Arrays, source: Source, permute: bool = False) -> Problem:
     if source.recipe.cell != "conv":
         raise ValueError(f'cell is {source.recipe.cell!r}, expected "conv": this task shows whole images')
@@ -154,5 +138,4 @@ TASKS = [
         Recipe(64, cell="conv", epochs=2, batch_size=32),
         partial(any_cell, widths=IMAGE_ENCODER),
     ),
-    Task("npz", "Learn your own sequences, from an .npz file.", load_npz, Recipe(batch_size=32), any_cell),
 ]
