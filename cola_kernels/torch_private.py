@@ -40,6 +40,10 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_autocast() -> bool:
     """Whether autocast is on for any kind of device. Several times quicker than asking about one."""
     return torch._C._is_any_autocast_enabled()

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from cola_kernels import cells, checkpoint
-from cola_kernels.nn.base import public
+from cola_kernels.nn.base import master_dtype, public
 from cola_kernels.nn.scan_layer import COLA_SETTINGS, ScanLayer, State, check_sizes
 from cola_kernels.nn.traces import Traces
+from cola_kernels.spec import design
 from cola_kernels.spec.checks import check_number, check_rate, one_of
 from cola_kernels.spec.scan import Weights
 
@@ -60,15 +61,27 @@ class Recurrent(ScanLayer):
         directions = ("", "_reverse")[: 1 + self.bidirectional]
         self._suffixes = [f"_l{depth}{direction}" for depth in range(num_layers) for direction in directions]
 
-        asked = getattr(entry, "learn_constants", None)
-        self._learns_constants = entry.learns_constants and (rule != "cola" or bool(asked))
-        gain = entry.default_gain if gain is None else check_rate("gain", gain)
+        self._gain = entry.default_gain if gain is None else check_rate("gain", gain)
+        learns_constants = rule != "cola" or bool(getattr(entry, "learn_constants", None))
+        like = torch.empty(0, device=device, dtype=dtype)
         for index, suffix in enumerate(self._suffixes):
-            upper = index >= len(directions)
-            inputs = len(directions) * self.hidden_size if upper else self.input_size
-            self._add_direction(entry, suffix, cells.Fan(inputs, self.hidden_size // entry.outputs, False, upper, gain))
+            self._add_direction(entry, suffix, self._fan(entry, index), like, learns_constants)
         self.finish(entry, rule, backend, dict(zip(COLA_SETTINGS, (mu_max, rho_alpha, rho_mu, alpha_max), strict=True)))
-        self.to(device=device, dtype=dtype or torch.get_default_dtype())
+        if not like.is_meta:
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the weights and constants as the cell's entry says."""
+        for index, suffix in enumerate(self._suffixes):
+            fan = self._fan(self.cell, index)
+            joined = self.cell.initial_weight(fan)
+            for name, weight in self._split(self.cell, joined, fan).items():
+                getattr(self, name + suffix).detach().copy_(weight)
+            for constant, value in zip(self.cell.constants, self.cell.initial_constants(fan.units), strict=True):
+                if constant in _used(self.cell):
+                    getattr(self, f"raw_{constant.name}{suffix}").detach().copy_(_raw(constant, value))
+        if self.has_cola:
+            self.stats.zero_()
 
     def forward(
         self, inputs: Tensor | PackedSequence, state: State | None = None, *, traces: Traces | None = None
@@ -121,29 +134,37 @@ class Recurrent(ScanLayer):
     def config(self) -> dict[str, Any]:
         """The constructor's arguments for a layer like this one, as JSON values."""
         names = _ARGUMENTS + (COLA_SETTINGS if self.has_cola else ())
-        return {name: getattr(self, name) for name in names} | {"cell": self.cell.config()}
+        return {name: getattr(self, name) for name in names} | {"cell": self.cell.config(), "gain": self._gain}
 
     def extra_repr(self) -> str:
         cell = cells.name_of(self.cell) or self.cell
         return f"{self.input_size}, {self.hidden_size}, {cell=}, num_layers={self.num_layers}, rule={self.rule!r}"
 
-    def _add_direction(self, cell: cells.Cell, suffix: str, fan: cells.Fan) -> None:
-        joined = cell.initial_weight(fan)
+    def _fan(self, cell: cells.Cell, index: int) -> cells.Fan:
+        directions = 1 + self.bidirectional
+        upper = index >= directions
+        inputs = directions * self.hidden_size if upper else self.input_size
+        return cells.Fan(
+            inputs=inputs, units=self.hidden_size // cell.outputs, tokens=False, upper=upper, gain=self._gain
+        )
+
+    def _split(self, cell: cells.Cell, joined: Tensor, fan: cells.Fan) -> dict[str, Tensor]:
+        """[W_hh W_xh b] transposed as this layer's weights, by name."""
         weights = {"weight_ih": joined[-1 - fan.inputs : -1].T}
         if cell.has_recurrence:
             weights["weight_hh"] = joined[: self.hidden_size].T
         if self.bias:
             weights["bias"] = joined[-1]
-        for name, weight in weights.items():
-            self.register_parameter(
-                name + suffix, torch.nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
-            )
-        for constant, value in zip(cell.constants, cell.initial_constants(fan.units), strict=True):
-            if constant not in _used(cell):
-                continue
-            name, raw = f"raw_{constant.name}{suffix}", _raw(constant, value)
+        return weights
+
+    def _add_direction(self, cell: cells.Cell, suffix: str, fan: cells.Fan, like: Tensor, learns: bool) -> None:
+        joined = torch.empty(design.Layer(cell, fan.inputs, fan.units).weight_shape, device="meta")
+        for name, weight in self._split(cell, joined, fan).items():
+            self.register_parameter(name + suffix, torch.nn.Parameter(like.new_empty(weight.shape)))
+        for constant in _used(cell):
+            name, raw = f"raw_{constant.name}{suffix}", like.new_empty(fan.units, dtype=master_dtype(like.dtype))
             if constant.lr_ratio and cell.learns_constants:
-                self.register_parameter(name, torch.nn.Parameter(raw, self._learns_constants))
+                self.register_parameter(name, torch.nn.Parameter(raw, learns))
             else:
                 self.register_buffer(name, raw)
 

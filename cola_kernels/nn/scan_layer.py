@@ -100,7 +100,7 @@ class ScanLayer(torch.nn.Module):
 
     def initial_traces(self, batch_size: int) -> Traces:
         """The traces of `batch_size` sequences that have not begun."""
-        return Traces.of(self, check_size("batch_size", batch_size, least=0))
+        return Traces(self, check_size("batch_size", batch_size, least=0))
 
     @property
     def has_cola(self) -> bool:
@@ -176,7 +176,9 @@ class ScanLayer(torch.nn.Module):
             x, state, weights, returned = self._widened(x, state, weights)
         stats = self.stats if self.rule == "cola" and not self.cell.stateless else None
         if traces is not None:
-            traces.begin_chunk(self, rows, x, continues=bool(state))
+            if not isinstance(traces, Traces):
+                raise TypeError(f"traces is a {type(traces).__name__}, expected what initial_traces returned")
+            traces.begin_chunk(self, rows, weights[0].w_xh, continues=bool(state))
             state = [part.detach() for part in state]
         elif stats is not None and torch.is_grad_enabled() and any(part.requires_grad for part in state[1:]):
             raise ValueError(

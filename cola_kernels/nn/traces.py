@@ -12,6 +12,7 @@ from cola_kernels.ops.scan.call import Handover, Options
 from cola_kernels.spec import design
 from cola_kernels.spec.checks import check_memory
 from cola_kernels.spec.scan import PREV, Layer, Results
+from cola_kernels.torch_private import in_backward_pass
 
 
 @public
@@ -22,26 +23,20 @@ class Traces:
     Under rule="cola" it holds the last step's teaching signal, so that chunks get the whole sequence's gradient.
     """
 
-    def __init__(self, rule: str, tensors: list[Tensor], rows: int) -> None:
-        self.rule = rule
-        self.tensors = tensors  # one for each layer: as spec.scan's Layer.traces, or under COLA as its Cola.prev
-        self.rows = rows
-        # A chunk's backward pass writes COLA's signal, perhaps after a reset. So that takes effect at the next chunk.
-        self._starting: Tensor | None = None
-        self._handovers: list[Handover] = []
-
-    @classmethod
-    def of(cls, module: Any, rows: int) -> "Traces":
+    def __init__(self, module: Any, rows: int) -> None:
         if module.bidirectional:
             raise ValueError("a bidirectional layer has no traces, since its reverse direction reads the future")
         shapes, like = _shapes(module, rows), next(module.parameters())
         dtype = master_dtype(like.dtype)
-        # A chunk holds the traces before it and after it.
-        size = 2 * sum(map(math.prod, shapes)) * dtype.itemsize
-        check_memory(
-            f"the traces of {rows} rows", size, "use fewer rows, inputs or units, or longer chunks without them"
-        )
-        return cls(module.rule, [like.new_zeros(shape, dtype=dtype) for shape in shapes], rows)
+        size = 2 * sum(map(math.prod, shapes)) * dtype.itemsize  # a chunk holds those before it and those after
+        check_memory(f"the traces of {rows} rows", size, "use fewer rows, inputs or units")
+
+        self.rule, self.rows, self.made_for = module.rule, rows, _description(module)
+        # One for each layer: as spec.scan's Layer.traces, or under COLA as its Cola.prev.
+        self.tensors = [like.new_zeros(shape, dtype=dtype) for shape in shapes]
+        # A chunk's backward pass writes COLA's signal, perhaps after a reset. So that takes effect at the next chunk.
+        self._starting: Tensor | None = None
+        self._handovers: list[Handover] = []
 
     def reset(self, rows: Any = None) -> None:
         """Forgets the past of `rows`, given as indices or as a bool mask; by default, of all. Zero their state too."""
@@ -68,10 +63,13 @@ class Traces:
                 f"the traces are of {self.rows} rows, but the input has {rows}; call initial_traces({rows})"
             )
         first = self.tensors[0]
-        suits = self.rule == module.rule and [tensor.shape for tensor in self.tensors] == _shapes(module, rows)
-        if not suits or module.bidirectional or first.device != like.device:
+        if self.made_for != _description(module) or first.device != like.device or first.dtype != like.dtype:
             raise ValueError(
-                "the traces were made for another layer, rule or device; make new ones with layer.initial_traces"
+                "the traces were made for another layer, rule, device or type; make new ones with layer.initial_traces"
+            )
+        if not torch.compiler.is_compiling() and in_backward_pass():
+            raise RuntimeError(
+                "activation checkpointing would move the traces on twice; leave it out, since chunks bound the memory"
             )
         if not continues:
             self.reset()
@@ -99,6 +97,11 @@ class Traces:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_handovers": []}
+
+
+def _description(module: Any) -> tuple[Any, ...]:
+    sizes = module.input_size, module.hidden_size, module.num_layers, module.bidirectional
+    return module.cell.kernel, module.cell.has_recurrence, module.cell.state, module.rule, *sizes
 
 
 def _shapes(module: Any, rows: int) -> list[tuple[int, ...]]:

@@ -140,6 +140,14 @@ def test_a_narrow_layer_keeps_its_constants_and_its_state_in_fp32():
     assert_close(outputs, layer(spikes.byte(), layer(spikes.float())[1])[0], 0.02)
 
 
+def test_a_layer_made_without_memory_gets_the_same_first_weights():
+    blank = ck.Recurrent(3, 6, "radlif", num_layers=2, gain=0.3, device="meta").to_empty(device="cpu")
+    torch.manual_seed(1)
+    blank.reset_parameters()
+    torch.manual_seed(1)
+    assert_unchanged(blank, snapshot(ck.Recurrent(**blank.config())))
+
+
 def test_no_layer_of_a_spiking_stack_starts_silent():
     spikes, state = ck.Recurrent(100, 64, "radlif", num_layers=3)(torch.rand(60, 8, 100) < 0.1)
     assert 0.01 < spikes.mean() < 0.3 and state[0].shape == (3, 8, 64)

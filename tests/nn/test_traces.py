@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.checkpoint import checkpoint
 
 import cola_kernels as ck
 from tests.rnn_support import as_state, assert_all_close, make_rnn, parts_of, twin
@@ -167,6 +168,13 @@ def test_a_stream_goes_on_from_a_pickle():
     for each, own in (layer, traces), (other, its_traces):
         stream(each, inputs[4:], g[4:], 2, own, state)
     assert_all_close(gradients(other), gradients(layer), 0)
+
+
+def test_activation_checkpointing_is_refused():
+    layer = ck.GRU(3, 6)
+    outputs, _ = checkpoint(layer, draw(layer)[0], traces=layer.initial_traces(4), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="would move the traces on twice"):
+        outputs.sum().backward()
 
 
 def test_traces_that_do_not_suit_the_call_are_refused():

@@ -14,7 +14,7 @@ from cola_kernels.spec.checks import check_memory
 from cola_kernels.spec.scan import Cola, Grads, Incoming, Layer, Passes, Results, Wanted, Weights
 from cola_kernels.spec.settings import Settings
 
-# Of rows times steps times units. The results of a smaller call need no look at the machine's memory.
+# A call whose inputs times its units are fewer than this needs no look at the machine's memory.
 LARGE_CALL = 2**22
 
 
@@ -120,7 +120,7 @@ def _cola_backward(
         )
     directions = len(layer.weights)
     first = options.depth * directions
-    stats = all_stats if len(all_stats) == directions else all_stats[first : first + directions]
+    stats = all_stats if all_stats.shape[0] == directions else all_stats[first : first + directions]
     check_stats(stats, layer)
 
     prev = None

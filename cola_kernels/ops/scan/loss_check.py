@@ -31,7 +31,7 @@ NO_NEIGHBOURS = (
 def check_loss_suits_cola(layer: Layer, incoming: Incoming, cola: Cola) -> None:
     """A loss on one step alone is an error until the layer has learnt from a better one, and a warning from then on."""
     fits_mu = cola.prev is None and cola.settings.mu_max > 0
-    if len(layer.inputs if layer.batch_sizes is None else layer.batch_sizes) == 1:
+    if (layer.inputs if layer.batch_sizes is None else layer.batch_sizes).shape[0] == 1:
         if fits_mu:
             warnings.warn(ONE_STEP_CALL, stacklevel=1)
         return
