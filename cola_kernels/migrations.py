@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels.ops.conv.encoders import averaged_tensors
+from cola_kernels.spec import forecast
 
 # Format 1: OnlineRNN, EGRU and Ensemble
 
@@ -214,3 +215,75 @@ def upgrade_npz_notes(notes: dict[str, Any]) -> dict[str, Any]:
     mean, deviation = np.broadcast_arrays(np.ravel(old["mean"]), np.ravel(old["deviation"]))
     scaler = {"centre": mean.tolist(), "scale": (1 / deviation).tolist(), "knee": [1e30] * len(mean), "growth": 0.0}
     return notes | {"scaler": scaler | {"range": [0.0, 0.0]}, "window": 1}
+
+
+# Format 1: Forecaster
+
+# The first numbers in a channel's row. Its changes follow from place 24, and then its three regressions.
+_CHANNEL_1 = (
+    *("last", "samples", "mean", "variance", "moves", "power", None, "missing", "repeats"),
+    *("jumped", "jump_from", "jump_to", "follows_jumps", "lessons", None, None, None, None, None),
+    *("excess", "sequel_sum", "sequel_weight"),
+)
+_ERRORS_1 = slice(14, 19)  # of no change, the three regressions and the net
+
+
+def _forecaster_rows(state: forecast.State, rows: np.ndarray) -> None:
+    channels, changes, outputs = state.live["channels"], state.live["changes"], state.sizes.outputs
+    for place, name in enumerate(_CHANNEL_1):
+        if name:
+            channels[name] = rows[:, place]
+    start = 24 + changes.shape[1]
+    changes[:] = rows[:, 24:start]
+    for index, name in enumerate(forecast.REGRESSIONS[:3]):
+        covariance = state.parts[f"{name}_covariance"]
+        _, terms, width = covariance.shape
+        if rows[0, start + 1]:  # it has begun
+            state.parts["totals"]["mean_error"][:, index] = rows[:outputs, start]
+            block = rows[:outputs, start + 8 : start + 8 + (1 + terms) * width].reshape(outputs, 1 + terms, width)
+            state.live[name], covariance[:] = block[:, 0], block[:, 1:]
+        start += 8 + (1 + terms) * width
+
+    # The last samples, which the changes give, are all the history there is.
+    count = int(min(changes.shape[1], channels["samples"].max()))
+    levels = channels["last"][:, None] - (changes.cumsum(axis=1) - changes)[:, :count]
+    state.parts["history"][:, :count] = np.where(channels["samples"][:, None] > 0, levels[:, ::-1], np.nan)
+    channels["last_sample"] = channels["last"]
+    channels["recent"] = channels["last"][:, None]
+    state.seen = count
+
+    # One step ahead the experts keep their shares. Further on, all trust goes to that blend fed back on itself.
+    errors, bands = rows[:outputs, _ERRORS_1], state.parts["bands"]
+    step_errors = np.hstack([errors, errors[:, :1].repeat(len(forecast.LEVEL_MODELS), axis=1)])
+    bands["errors"][:, 0, 0, forecast.CALM] = step_errors
+    bands["errors"][:, 0, 0, forecast.EVENT] = 0.8 * step_errors  # the calm errors add the rest
+    bands["errors"][:, :, 1:, :, 0] = 1e-3
+    least = errors.min(axis=1) if state.sizes.lags else errors[:, [0, -1]].min(axis=1)
+    typical = np.where(least > 0, 0.8 * np.sqrt(least / 50), 1)  # the errors were sums of about 50 squares
+    bands["typical_error"][:, 0, 0] = channels["typical_error"][:outputs] = typical
+    bands["lessons"][:, 0, 0] = np.minimum(channels["lessons"][:outputs], 50)
+
+
+def _forecaster_net(state: forecast.State, net: Any, hidden: Tensor | None) -> None:
+    """Least squares takes over from the trained readout, and moves it gently at first."""
+    H, weights, readout = state.sizes.hidden, net.weights(), net.readout.numpy()
+    state.parts["net"][:, :H] = torch.cat([weights.hh.T, weights.xh.T, weights.bias[None]]).numpy()
+    state.live["hidden"][:H] = 0 if hidden is None else hidden[0, 0, 0].numpy()
+    state.live["net"][:, 0] = readout[:, -1]
+    state.live["net"][:, 1 + forecast.FEATURES :][:, :H] = readout[:, :-1]
+    state.parts["net_covariance"] *= 0.1
+
+
+def upgrade_forecaster(old: dict[str, Any]) -> dict[str, Any]:
+    """From the `__dict__` of a format 1 Forecaster to what its `__getstate__` gives today."""
+    attributes = {name: value for name, value in old.items() if not name.startswith("_") and name != "net_"}
+    if "net_" not in old:
+        return attributes | {"_learnt": {}}
+    rows = old["_channels"].numpy()
+    sizes = forecast.Sizes(len(rows), old["n_outputs_"], old["_lags"], old["net_"].hidden_size)
+    state = forecast.State(sizes)
+    _forecaster_rows(state, rows)
+    _forecaster_net(state, old["net_"], old["_state"])
+    learnt = state.saved() | {"next_refit": state.seen + 48, "clock": {}, "flat": old["_flat"]}
+    learnt |= {"columns": old["_y_names"], "outside_columns": old["_x_names"]}
+    return attributes | {"hidden_size": sizes.hidden, "lags": sizes.lags, "_learnt": learnt}

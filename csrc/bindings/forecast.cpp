@@ -1,62 +1,74 @@
-// cola_learn.Forecaster's passes before and after the net. `state` is a contiguous float64 tensor.
+// The forecaster's two calls. `buffer` is the NumPy array of bytes that holds a State.
 #include <pybind11/numpy.h>
 
-#include <vector>
+#include <memory>
 
 #include "bindings/reading.h"
-#include "forecast/job.h"
+#include "forecast/state.h"
 
 namespace cola {
 namespace {
 
 using namespace forecast;
 using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
+using Bytes = py::array_t<std::uint8_t, py::array::c_style>;
 
-constexpr Index kDraftFields = sizeof(Draft) / sizeof(double);
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
 
-forecast::Job make_job(py::handle state, Index lags, Doubles& drafts, bool learn) {
-  require(lags >= 0 && lags < 1 << 20 && !state.is_none(), "the forecaster's state");
-  require(drafts.ndim() == 3 && drafts.shape(2) == kDraftFields, "drafts");
-  const Layout layout{lags};
-  const Array rows = dense(state, "the forecaster's state", Type::f64, 1, {view(state).shape[0], layout.size()})[0];
-  require(rows.shape[0] >= drafts.shape(1), "the forecaster's state");
-  Draft* first = reinterpret_cast<Draft*>(drafts.mutable_data());
-  return {layout, drafts.shape(0), rows.shape[0], drafts.shape(1), learn, rows.at<double>(), first};
+State read_state(py::handle buffer, py::handle size_fields) {
+  const Fields fields(size_fields, 4);
+  const auto at = [&](Index i, Index least) {
+    const Index size = fields[i].cast<Index>();
+    require(size >= least && size <= 1 << 14, "the forecaster's sizes");
+    return size;
+  };
+  const Sizes sizes{at(0, 1), at(1, 1), at(2, 0), at(3, 1)};
+  require(sizes.outputs <= sizes.channels && Bytes::check_(buffer), "the forecaster's state");
+  auto bytes = py::reinterpret_borrow<Bytes>(buffer);
+  const bool aligned = reinterpret_cast<std::uintptr_t>(bytes.data()) % alignof(double) == 0;
+  require(aligned && bytes.size() == State(nullptr, sizes).bytes, "the forecaster's state");
+  return State(reinterpret_cast<char*>(bytes.mutable_data()), sizes);
 }
 
-// Returns the net's inputs [T, 1, D] and targets [T, 1, K], its rates [T], and the drafts for `blend`.
-py::tuple run_encode(py::handle state, Index lags, Doubles samples, Index forecast, bool learn) {
-  const Index steps = samples.shape(0), one = 1;
-  Doubles drafts({steps, forecast, kDraftFields});
-  const auto job = make_job(state, lags, drafts, learn);
-  if (samples.ndim() != 2 || samples.shape(1) != job.channels)
-    throw py::value_error("expected one column of samples for each channel");
-  py::array_t<float> inputs({steps, one, job.channels * kFeatures}), targets({steps, one, forecast}), rates(steps);
-  const Encoded out{inputs.mutable_data(), targets.mutable_data(), rates.mutable_data()};
-  std::vector<double> scratch(job.layout.scratch());
+// Gives the call its forecasts and scratch, and calls kernel(isa, call).
+template <class Kernel>
+Doubles run(const State& state, Index seen, Index steps, bool predicts, Kernel kernel) {
+  require(seen >= 0 && seen < Index(1) << 60 && steps >= 0 && steps <= 1 << 24, "the number of steps");
+  Doubles forecasts({steps, state.sizes.outputs});
+  Call call{state, seen, steps, forecasts.mutable_data(), nullptr};
+  const std::unique_ptr<CacheLine[]> scratch(new CacheLine[call.scratch_bytes(predicts) / sizeof(CacheLine)]);
+  call.scratch = scratch[0].bytes;
   {
-    py::gil_scoped_release released;
-    with_isa([&](auto isa) { encode<isa()>(job, samples.data(), out, scratch.data()); });
+    const py::gil_scoped_release unlocked;
+    with_isa([&](auto isa) { kernel(isa, call); });
   }
-  return py::make_tuple(inputs, targets, rates, drafts);
+  return forecasts;
 }
 
-Doubles run_blend(py::handle state, Index lags, Doubles drafts, py::handle outputs) {
-  const auto job = make_job(state, lags, drafts, true);
-  const Array net = dense(outputs, "outputs", Type::f32, 1, {job.steps, 1, job.forecast});
-  require(bool(net), "outputs");
-  Doubles forecasts({job.steps, job.forecast});
-  with_isa([&](auto isa) { blend<isa()>(job, net.at<float>(), forecasts.mutable_data()); });
-  return forecasts;
+Doubles run_update(py::handle buffer, py::handle sizes, Index seen, Doubles samples, double net_rate) {
+  const State state = read_state(buffer, sizes);
+  require(samples.ndim() == 2 && samples.shape(1) == state.sizes.channels, "samples");
+  return run(state, seen, samples.shape(0), false,
+             [&](auto isa, const Call& call) { update<isa()>(call, samples.data(), net_rate); });
+}
+
+Doubles run_predict(py::handle buffer, py::handle sizes, Index seen, Index steps, py::handle outside,
+                    py::handle growth) {
+  const State state = read_state(buffer, sizes);
+  const Array future = optional(outside, "outside", Type::f64, {steps, state.sizes.outside()});
+  const Array far = optional(growth, "growth", Type::f64, {state.sizes.outputs, kLevelModels, steps});
+  require(far || steps <= kRehearsed, "growth");
+  return run(state, seen, steps, true,
+             [&](auto isa, const Call& call) { predict<isa()>(call, future.at<double>(), far.at<double>()); });
 }
 
 }  // namespace
 
 void bind_forecast(py::module_& module) {
-  module.attr("forecast_features") = kFeatures;
-  module.def("forecast_state_size", [](Index lags) { return Layout{lags}.size(); });
-  module.def("forecast_encode", run_encode);
-  module.def("forecast_blend", run_blend);
+  module.def("forecast_update", run_update);
+  module.def("forecast_predict", run_predict);
 }
 
 }  // namespace cola

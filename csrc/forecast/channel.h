@@ -2,96 +2,127 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "common/simd.h"
-#include "forecast/job.h"
+#include "forecast/state.h"
 
 namespace cola::COLA_ISA::forecasting {
 
+using namespace forecast;
+
 constexpr double kClip = 5;       // in units of the scale, or of the level's deviation
 constexpr double kWild = 20;      // likewise: a sample this far out may be a glitch
-constexpr double kPatience = 32;  // steps of a gap or of one value, after which the last value is simply held
-constexpr double kPowerRate = 0.003, kLevelRate = 0.002, kFastRate = 0.02;
-constexpr double kMostPowerRatio = 30;  // of the slow average to the fast one
-constexpr double kFullLessons = 2048, kLeastLessonShare = 1.0 / 16;
+constexpr double kPatience = 32;  // steps of a gap or of one value, after which the regressions rest
+constexpr double kPowerRate = 0.003, kLevelRate = 0.002;
+constexpr double kLeastQuietMoves = 6, kMostQuietMoves = 128;
 
 inline double clamp(double x, double limit) { return std::min(limit, std::max(-limit, x)); }
 
-// Counts and flags are doubles too, since the state is one array.
-struct Channel {
-  double last;                      // the last sample or, in a gap, its stand-in
-  double samples, mean, variance;   // of the level
-  double moves, power, fast_power;  // of the changes that were not 0
-  double missing, repeats;          // the length of the present run of each
-  double jumped, jump_from, jump_to, follows_jumps;
-  double lessons;    // steps with a target
-  double errors[4];  // recent squared errors of no change and of the autoregressions
-  double net_error;
-  double excess;  // the part of the last change that was clipped, and so is hidden from the net and the regressions
-  double sequel_sum, sequel_weight;
-
-  bool idle() const { return missing > kPatience || repeats > kPatience; }
-
-  double level() const { return variance > 0 ? clamp((last - mean) / std::sqrt(variance), kClip) : 0; }
-
-  // True for a wild sample that should count as a gap. If the next sample confirms the jump, that one is taken, and
-  // later jumps are followed at once until one proves to be a glitch.
-  bool doubts(double y) {
-    const auto beyond = [](double distance, double square) { return distance * distance > kWild * kWild * square; };
-    const bool second = jumped;
-    if (second) follows_jumps = std::abs(y - jump_to) < std::abs(y - jump_from);
-    jumped = !second && moves >= 8 && beyond(y - last, power) && beyond(y - mean, variance);
-    if (jumped) jump_from = last, jump_to = y;
-    return jumped && !follows_jumps;
+// `count` is a whole number of vectors.
+inline double dot(const double* a, const double* b, Index count) {
+  constexpr Index kStep = kLanes<double>;
+  Vec<double> even{}, odd{};
+  Index j = 0;
+  for (; j + kStep < count; j += 2 * kStep) {
+    even += load(a + j) * load(b + j);
+    odd += load(a + j + kStep) * load(b + j + kStep);
   }
+  if (j < count) even += load(a + j) * load(b + j);
+  return sum_lanes(even + odd);
+}
 
-  // What has come after an excess, as a share of it: -1 after glitches, 0 after steps, about 0.5 along ramps.
-  double sequel() const { return sequel_sum / (sequel_weight + 100) * excess; }
+// Puts a value in front of a list that is kept newest first.
+inline void push(double* list, Index count, double value) {
+  if (count == 0) return;
+  std::memmove(list + 1, list, (count - 1) * sizeof(double));
+  list[0] = value;
+}
 
-  void track_sequel(double surprise) {
-    if (excess == 0) return;
-    const double weight = std::min(excess * excess / power, 1000.0);
-    sequel_sum = 0.95 * sequel_sum + weight * clamp(surprise / excess, 1);
-    sequel_weight = 0.95 * sequel_weight + weight;
+inline bool is_idle(const Channel& channel) { return channel.missing > kPatience || channel.repeats > kPatience; }
+
+// [1, level, changes...] in the channel's units. `count` changes are read, a whole number of vectors.
+inline void read_terms(const Channel& channel, const double* changes, Index count, double* terms) {
+  const double inverse = channel.power > 0 ? 1 / std::sqrt(channel.power) : 0;
+  terms[0] = 1;
+  terms[1] = channel.variance > 0 ? clamp((channel.last - channel.mean) / std::sqrt(channel.variance), kClip) : 0;
+  for (Index j = 0; j < count; j += kLanes<double>) store(terms + 2 + j, clip(load(changes + j) * inverse, kClip));
+}
+
+// True for a wild sample that should count as a gap. If the next sample confirms the jump, that one is taken, and
+// later jumps are followed at once until one proves to be a glitch.
+inline bool doubts(Channel& channel, double y) {
+  const auto beyond = [](double distance, double square) { return distance * distance > kWild * kWild * square; };
+  if (channel.jumped) {
+    channel.follows_jumps = std::abs(y - channel.jump_to) < std::abs(y - channel.jump_from);
+    channel.jumped = false;
+  } else if (channel.moves >= 8 && beyond(y - channel.last, channel.power) &&
+             beyond(y - channel.mean, channel.variance)) {
+    channel.jumped = true;
+    channel.jump_from = channel.last;
+    channel.jump_to = y;
   }
+  return channel.jumped && !channel.follows_jumps;
+}
 
-  // A mature regression needs only some of the steps. The golden ratio picks them, so that no season is in step.
-  bool regressions_learn() const {
-    const double phase = lessons * 0.6180339887498949;
-    return phase - std::floor(phase) < std::max(kLeastLessonShare, kFullLessons / lessons);
+// What has come after an excess, as a share of it: -1 after glitches, 0 after steps, about 0.5 along ramps.
+inline double sequel(const Channel& channel) {
+  return channel.sequel_sum / (channel.sequel_weight + 100) * channel.excess;
+}
+
+inline void track_sequel(Channel& channel, double surprise) {
+  if (channel.excess == 0) return;
+  const double weight = std::min(channel.excess * channel.excess / channel.power, 1000.0);
+  channel.sequel_sum = 0.95 * channel.sequel_sum + weight * clamp(surprise / channel.excess, 1);
+  channel.sequel_weight = 0.95 * channel.sequel_weight + weight;
+}
+
+// A run of changes far below the scale starts the statistics afresh: they come from a glitch, or from a louder past.
+inline void track_scale(Channel& channel, double change) {
+  const double square = change * change;
+  const bool quiet = kWild * kWild * square < channel.power;
+  channel.quiet_moves = quiet ? channel.quiet_moves + 1 : 0;
+  channel.quiet_power = quiet ? channel.quiet_power + (square - channel.quiet_power) / channel.quiet_moves : 0;
+  const double clipped = channel.power > 0 ? std::min(square, kClip * kClip * channel.power) : square;
+  channel.moves += 1;
+  channel.power += std::max(kPowerRate, 1 / channel.moves) * (clipped - channel.power);
+  if (channel.quiet_moves >= std::clamp(channel.moves / 2, kLeastQuietMoves, kMostQuietMoves)) {
+    channel.power = channel.quiet_power;
+    channel.moves = channel.quiet_moves;
+    channel.quiet_moves = channel.samples = 0;
   }
+}
 
-  // Moves on by one step, to the sample y or, in a gap, by `change`.
-  void advance(double y, double change, bool learn) {
-    if (std::isnan(y)) {
-      last += change, ++missing;
-      return;
+inline void track_level(Channel& channel, double y) {
+  channel.samples += 1;
+  const double rate = std::max(kLevelRate, 1 / channel.samples);
+  double away = y - channel.mean;
+  if (channel.power > 0 && channel.samples > 1) away = clamp(away, kWild * std::sqrt(channel.variance + channel.power));
+  channel.mean += rate * away;
+  channel.variance = (1 - rate) * (channel.variance + rate * away * away);
+}
+
+// Moves on by one step, to y or, where that is NaN, by `drift`. `real` is false where y is itself a forecast.
+inline void advance(Channel& channel, double* changes, Index count, double y, double drift, bool real) {
+  const double change = std::isnan(y) ? drift : channel.samples ? y - channel.last : 0;
+  push(changes, count, channel.power > 0 ? clamp(change, kClip * std::sqrt(channel.power)) : change);
+  channel.excess = channel.missing ? 0 : change - changes[0];  // what builds up over a gap is no event
+  if (std::isnan(y)) {
+    channel.last += change;
+    channel.missing += 1;
+    return;
+  }
+  if (real) {
+    // The scale comes from samples alone, so that stand-ins cannot feed on their own errors.
+    if (channel.samples && y != channel.last_sample) {
+      track_scale(channel, (y - channel.last_sample) / std::sqrt(1 + channel.missing));
     }
-    last = y, missing = 0, repeats = change == 0 ? repeats + 1 : 0;
-    if (learn) track_scale(change);
-    if (!idle()) track_level(y);
+    channel.last_sample = y;
   }
-
-  void track_scale(double change) {
-    if (change == 0) return;
-    const double square = power > 0 ? std::min(change * change, kClip * kClip * power) : change * change;
-    const double first = 1 / ++moves;
-    power += std::max(kPowerRate, first) * (square - power);
-    fast_power += std::max(kFastRate, first) * (square - fast_power);
-    // The stream has become far quieter, so the level's statistics are out of date as well.
-    if (power > kMostPowerRatio * fast_power) {
-      power = kMostPowerRatio * fast_power;
-      samples = std::min(samples, 1 / kFastRate);
-    }
-  }
-
-  void track_level(double y) {
-    const double rate = std::max(kLevelRate, 1 / ++samples);
-    const double away = power > 0 ? clamp(y - mean, kWild * std::sqrt(variance + power)) : y - mean;
-    mean += rate * away;
-    variance = (1 - rate) * (variance + rate * away * away);
-  }
-};
-static_assert(sizeof(Channel) <= forecast::Layout::changes * sizeof(double));
+  channel.last = y;
+  channel.missing = 0;
+  channel.repeats = change == 0 ? channel.repeats + 1 : 0;
+  if (!is_idle(channel)) track_level(channel, y);
+}
 
 }  // namespace cola::COLA_ISA::forecasting

@@ -1,70 +1,48 @@
-// An autoregression by recursive least squares, which learns from far fewer samples than gradient steps do.
+// Recursive least squares, which learns from far fewer samples than gradient steps do.
 #pragma once
 
-#include <cmath>
-
-#include "common/simd.h"
-#include "forecast/job.h"
+#include "forecast/channel.h"
 
 namespace cola::COLA_ISA::forecasting {
 
-// A view of part of a channel's state. Its inputs `u` may go on past its own terms.
-class Regression {
- public:
-  // prior(i) is the variance of weight i before any data.
-  Regression(double* state, Index terms, double (*prior)(Index))
-      : terms_(terms),
-        width_(forecast::Layout::padded(terms)),
-        mean_error_(state[0]),
-        first_trace_(state[1]),
-        weights_(state + 8),
-        covariance_(weights_ + width_) {
-    if (first_trace_ > 0) return;
-    mean_error_ = 1;
-    for (Index i = 0; i < terms_; ++i) first_trace_ += row(i)[i] = prior(i);
+constexpr double kMemory = 0.997;
+constexpr double kFullLessons = 2048, kLeastLessonShare = 1.0 / 16;
+
+// A mature regression needs only some of the steps, and no more than its share in the blend. The golden ratio picks
+// them, so that no season is in step.
+inline bool takes_lesson(double lessons, double share) {
+  const double phase = lessons * 0.6180339887498949;
+  return phase - std::floor(phase) < std::max({kLeastLessonShare, kFullLessons / lessons, share});
+}
+
+// One step, in which an error beyond the usual counts less, as with Huber's loss. `u` may go on past its terms.
+// `noise` is the variance of a usual error, and `gain` is scratch.
+inline void regress(double* weights, double* covariance, RegressionTotals& totals, Index terms, const double* u,
+                    double error, double noise, double* gain) {
+  constexpr Index kStep = kLanes<double>;
+  const Index width = padded(terms);
+  double trace = 0;
+  std::fill(gain + terms, gain + width, 0.0);
+  for (Index i = 0; i < terms; ++i) {
+    gain[i] = dot(covariance + i * width, u, width);
+    trace += covariance[i * width + i];
   }
+  const double huber = std::max(1.0, std::abs(error) / totals.mean_error);
+  const double root = 1 / std::sqrt(noise * huber + std::max(0.0, dot(gain, u, width)));
+  totals.mean_error += 0.02 * (std::abs(error) + 1e-6 - totals.mean_error);
 
-  double predict(const double* u) const { return dot(weights_, u); }
-
-  // `gain` is scratch. An error beyond the usual counts less, as with Huber's loss.
-  void learn(const double* u, double error, double* gain) {
-    for (Index j = 0; j < width_; j += kStep) {
-      Vec<double> even{}, odd{};
-      for (Index i = 0; i + 1 < terms_; i += 2) even += u[i] * load(row(i) + j), odd += u[i + 1] * load(row(i + 1) + j);
-      if (terms_ % 2) even += u[terms_ - 1] * load(row(terms_ - 1) + j);
-      store(gain + j, even + odd);
-    }
-    const double root = 1 / std::sqrt(std::max(1.0, std::abs(error) / mean_error_) + dot(gain, u));
-    mean_error_ += 0.02 * (std::abs(error) + 1e-6 - mean_error_);
-
-    // Forgetting pauses at the prior's trace, or directions that the stream never visits would grow without bound.
-    double trace = 0;
-    for (Index i = 0; i < terms_; ++i) trace += row(i)[i];
-    const double growth = trace < first_trace_ ? 1 / kMemory : 1;
-    for (Index j = 0; j < width_; j += kStep) store(gain + j, root * load(gain + j));
-    for (Index j = 0; j < width_; j += kStep) {
-      const Vec<double> part = load(gain + j);
-      store(weights_ + j, load(weights_ + j) + root * error * part);
-      // Both factors carry `root`, so that rounding keeps the matrix exactly symmetric.
-      for (Index i = 0; i < terms_; ++i) store(row(i) + j, (load(row(i) + j) - gain[i] * part) * growth);
-    }
+  for (Index j = 0; j < width; j += kStep) {
+    store(gain + j, root * load(gain + j));
+    store(weights + j, load(weights + j) + root * error * load(gain + j));
   }
-
- private:
-  static constexpr Index kStep = kLanes<double>;
-  static constexpr double kMemory = 0.997;
-
-  double* row(Index i) const { return covariance_ + i * width_; }
-
-  double dot(const double* a, const double* b) const {
-    Vec<double> sum{};
-    for (Index j = 0; j < width_; j += kStep) sum += load(a + j) * load(b + j);
-    return sum_lanes(sum);
+  // Forgetting pauses at the prior's trace, or directions that the stream never visits would grow without bound.
+  const double growth = trace < totals.first_trace ? 1 / kMemory : 1;
+  for (Index i = 0; i < terms; ++i) {
+    double* row = covariance + i * width;
+    const double factor = gain[i];
+    // Both factors carry `root`, so that rounding keeps the matrix exactly symmetric.
+    for (Index j = 0; j < width; j += kStep) store(row + j, (load(row + j) - factor * load(gain + j)) * growth);
   }
-
-  const Index terms_, width_;
-  double &mean_error_, &first_trace_;
-  double *const weights_, *const covariance_;
-};
+}
 
 }  // namespace cola::COLA_ISA::forecasting

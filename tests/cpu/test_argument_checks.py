@@ -95,7 +95,7 @@ def damaged(value, rng):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-@pytest.mark.parametrize("name", [name for name in KERNELS if name != "forecast_state_size"])
+@pytest.mark.parametrize("name", KERNELS)
 def test_a_damaged_argument_is_refused_or_harmless(calls, name):
     rng, refused = random.Random(0), 0
     for _ in range(1500):

@@ -1,7 +1,8 @@
-import copy
+import multiprocessing
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -10,30 +11,8 @@ import torch
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
-from cola_kernels import cpu
 from cola_learn import Forecaster
-
-NOISE = 0.05
-
-
-def wave(steps, period=20.0, seed=0):
-    return np.sin(2 * np.pi * np.arange(steps) / period) + NOISE * np.random.default_rng(seed).standard_normal(steps)
-
-
-def forecasts(y, X=None, **options):
-    return Forecaster(random_state=0, **options).update(y, X)
-
-
-def skill(y, predicted, last=500):
-    """RMSE over that of repeating the last value."""
-    return np.sqrt(np.nanmean((y - predicted)[-last:] ** 2) / np.nanmean(np.diff(y, axis=0)[-last:] ** 2))
-
-
-def messy(steps=3000):
-    y = wave(steps) + np.arange(steps) / 100
-    y[:3] = y[100:105] = y[400:500] = np.nan
-    y[200], y[700:800] = 1e6, 3
-    return y
+from tests.learn.forecast_streams import NOISE, forecasts, messy, skill, wave
 
 
 @pytest.mark.parametrize("lags", [54, 0])
@@ -74,14 +53,7 @@ def test_blocks_single_samples_and_a_pickled_copy_give_the_same_forecasts():
     y, model = messy(9000), Forecaster(random_state=0)
     parts = [[model.update(value) for value in y[:900]], model.update(y[:0]), model.update(y[900:901])]
     parts.append(pickle.loads(pickle.dumps(model)).update(y[901:]))
-    np.testing.assert_allclose(np.concatenate(parts), forecasts(y), atol=1e-3)
-
-
-@pytest.mark.parametrize("instruction_set", cpu.instruction_sets()[:-1])
-def test_instruction_sets_agree(instruction_set):
-    expected = forecasts(messy(), lags=13)
-    with cpu.forced(instruction_set):
-        np.testing.assert_allclose(forecasts(messy(), lags=13), expected, atol=1e-3)
+    np.testing.assert_array_equal(np.concatenate(parts), forecasts(y))
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e15, 0), (1, 1e9)])
@@ -98,17 +70,12 @@ def test_every_container_of_the_same_numbers_gives_the_same_forecasts():
     for form in (y.astype(np.uint8), y.astype(np.float16), y.astype(">f8"), locked, list(y), torch.tensor(y)):
         np.testing.assert_array_equal(forecasts(form), expected)
     y[50] = np.nan
-    gappy = pd.Series(y).astype("Int64"), [*y[:50], None, *y[51:]], np.ma.array(np.nan_to_num(y), mask=np.isnan(y))
-    for form in gappy:
-        np.testing.assert_array_equal(forecasts(form), forecasts(y))
-
-
-def test_a_frames_columns_are_matched_by_name():
-    frame = pd.DataFrame({"a": wave(100), "b": pd.array([None, *range(99)], "Int64")})
-    model = Forecaster(random_state=0).fit(frame[:50])
-    np.testing.assert_array_equal(copy.deepcopy(model).update(frame[50:][["b", "a"]]), model.update(frame[50:]))
-    with pytest.raises(ValueError, match="columns"):
-        model.update(frame.rename(columns={"a": "c"}))
+    masked = np.ma.array(np.nan_to_num(y, nan=-9999), mask=np.isnan(y))
+    lists = [[*y[:50], gap, *y[51:]] for gap in (None, pd.NA, np.ma.masked)]
+    for form in (pd.Series(y).astype("Int64"), masked, list(masked[:, None]), *lists):
+        np.testing.assert_array_equal(forecasts(form).ravel(), forecasts(y))
+    model = Forecaster(random_state=0)
+    np.testing.assert_array_equal([model.update(value) for value in masked], forecasts(y))
 
 
 def test_channels_keep_their_own_scales_and_a_constant_or_empty_one_does_no_harm():
@@ -117,15 +84,6 @@ def test_channels_keep_their_own_scales_and_a_constant_or_empty_one_does_no_harm
     assert max(skill(y[:, channel], predicted[:, channel]) for channel in (0, 1)) < 0.4
     assert (predicted[1:, 2] == 7).all() and (predicted[:, 3] == 0).all()
     np.testing.assert_allclose(Forecaster(random_state=0).fit(y[:-1]).update(y[-1]), predicted[-1], rtol=1e-4)
-
-
-def test_outside_inputs_help_the_next_step_and_predict_takes_future_ones():
-    X = 1000 + 50 * np.random.default_rng(0).standard_normal((4000, 2))
-    y = np.roll(X[:, 0] - X[:, 1], 1)
-    model = Forecaster(random_state=0)
-    assert skill(y[:-5], model.update(y[:-5], X[:-5])) < 0.2
-    np.testing.assert_allclose(model.predict(5, X[-5:]), y[-5:], atol=0.5 * y.std())
-    assert model.predict(1)[0] == model.update(y[-5], X[-5])
 
 
 def test_predict_continues_a_wave_and_changes_nothing():
@@ -154,11 +112,24 @@ def test_survives_a_sensor_stuck_for_100_000_steps():
     assert skill(y[:200], model.update(y[:200]), 140) < 0.4
 
 
-@pytest.mark.parametrize("at", [0, 1, 5, 3000])
-def test_recovers_from_one_outlier(at):
-    y = wave(at + (150 if at > 100 else 3000))
-    y[at] = 1e6
-    assert skill(y, forecasts(y), 148) < 0.4
+@pytest.mark.parametrize("glitch", [1e6, -9999])
+@pytest.mark.parametrize("at", [0, 1, 5, 9, 47, 3000])
+def test_a_glitch_is_harmless_wherever_it_falls(at, glitch):
+    clean = 3 + wave(at + 240)
+    y = np.where(np.arange(len(clean)) == at, glitch, clean)
+    model, other = Forecaster(random_state=0), Forecaster(random_state=0)
+    assert skill(y[:-40], model.update(y[:-40]), 150) < 1.2 * skill(clean[:-40], other.update(clean[:-40]), 150)
+    assert np.abs(model.predict(40) - clean[-40:]).mean() < 3 * NOISE
+
+
+def test_glitches_that_keep_coming_are_harmless():
+    clean = 3 + wave(5048)
+    y = clean.copy()
+    y[3 * np.random.default_rng(1).choice(1600, 50)] = -9999
+    model = Forecaster(random_state=0)
+    assert np.abs(model.update(y[:5000]) - clean[:5000])[1000:].mean() < 1.5 * NOISE
+    low, high = model.predict_interval(48)
+    assert np.abs(model.predict(48) - clean[5000:]).mean() < 1.5 * NOISE and (high - low).max() < 8 * NOISE
 
 
 def test_a_glitch_is_not_forecast_to_last_but_a_step_is():
@@ -177,6 +148,30 @@ def test_learns_that_large_moves_go_on():
 def test_recovers_from_a_thousandfold_change_of_scale(factor):
     y = wave(9000) * np.where(np.arange(9000) < 6000, 1, factor)
     assert skill(y, forecasts(y)) < 0.4
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(12, 120))])
+def test_any_patchwork_of_extremes_gives_finite_forecasts(seed):
+    rng = np.random.default_rng(seed)
+
+    def patch():
+        steps = rng.choice([1, 7, 60, 400])
+        shapes = [
+            wave(steps),
+            np.ones(steps),
+            np.full(steps, np.nan),
+            np.arange(steps) / steps,
+            rng.random(steps) < 0.02,
+        ]
+        values = shapes[rng.integers(5)] * rng.choice([0, 1e-300, 1e-30, 1, 1, -1, 1e6, 1e99])
+        return np.where(rng.random(steps) < rng.choice([0, 0, 0.5, 0.95]), np.nan, values)
+
+    samples = np.column_stack([np.resize(np.concatenate([patch() for _ in range(9)]), 1500) for _ in range(4)])
+    model = Forecaster(16, lags=rng.choice([0, 9]), random_state=0)
+    for part in np.split(samples, 5):
+        assert np.isfinite(model.update(part[:, :2], part[:, 2:] if seed % 2 else None)).all()
+        assert np.isfinite(model.predict_interval(300)).all()
 
 
 def test_follows_a_drifting_period():
@@ -208,6 +203,63 @@ def test_bad_input_is_named_and_changes_nothing(arguments, message):
     with pytest.raises(ValueError, match=message):
         model.update(*arguments)
     np.testing.assert_array_equal(model.predict(3), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Forecaster().fit(np.zeros((1, 100_000))), "100000 channels, and the limit is 4096"),
+        (lambda: Forecaster().fit([1.0], np.zeros((1, 100_000))), "100001 channels"),
+        (lambda: Forecaster(10**6).fit([1.0]), "hidden_size is 1000000, expected 1 to 2048"),
+        (lambda: Forecaster(lags=10**6).fit([1.0]), "lags is 1000000"),
+        (lambda: Forecaster(lr=np.nan).fit([1.0]), "lr is nan"),
+        (lambda: Forecaster().fit([1.0]).predict(10**9), "horizon is 1000000000, expected 1 to"),
+        (lambda: Forecaster().fit([1.0]).predict_interval(3, level=90), "level is 90"),
+        (lambda: Forecaster().fit([1.0]).update(np.inf), "is inf"),
+    ],
+)
+def test_absurd_sizes_and_settings_are_refused(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize("setting", [{"lags": 168}, {"hidden_size": 9}, {"random_state": 1}])
+def test_a_setting_that_needs_a_fresh_start_raises_until_fit(setting):
+    model = Forecaster(random_state=0).fit(wave(50)).set_params(**setting)
+    for call in (model.update, model.partial_fit, model.predict, model.predict_interval):
+        with pytest.raises(ValueError, match="call fit"):
+            call(1)
+    np.testing.assert_array_equal(model.fit(wave(50)).predict(3), clone(model).fit(wave(50)).predict(3))
+
+
+def test_a_new_lr_takes_effect_at_once():
+    y = wave(1000)
+    model = Forecaster(lags=0, lr=0, random_state=0)
+    assert skill(y[:500], model.update(y[:500]), 300) == pytest.approx(1)
+    assert skill(y[500:], model.set_params(lr=0.08).update(y[500:]), 300) < 0.4
+
+
+def test_calls_from_several_threads_all_count():
+    block, shared = wave(100), Forecaster(random_state=0)
+
+    def work(_):
+        shared.update(block)
+        shared.predict_interval(5)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(40)))
+    np.testing.assert_array_equal(shared.predict(9), Forecaster(random_state=0).fit(np.tile(block, 40)).predict(9))
+
+
+def test_a_forked_child_goes_on():
+    model = Forecaster(random_state=0).fit(wave(500), wave(500, 7))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: model.partial_fit(wave(500), wave(500, 7)).predict_interval(99), daemon=True
+    )
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_follows_scikit_learns_conventions():

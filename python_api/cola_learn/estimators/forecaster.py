@@ -1,36 +1,63 @@
-"""Forecasts a stream one step ahead while learning from it."""
+"""Forecasts a stream while learning from it."""
 
+import threading
+from collections.abc import Iterator
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
 
-import cola_kernels as ck
-from cola_kernels.cpu.runtime import extension
-from cola_kernels.spec.checks import check_size
-from cola_learn.estimators.common import check_range, column_names, in_order, numbers, seeded
+from cola_kernels import checkpoint, migrations
+from cola_kernels.cpu import forecast as kernels
+from cola_kernels.spec import forecast as spec
+from cola_kernels.spec.checks import check_memory, check_number, check_size
+from cola_learn.estimators.common import LIMIT
+from cola_learn.estimators.forecasting import intervals, level_models, tables
+from cola_learn.estimators.forecasting.clock import Clock
 
+DEFAULT_LR = 0.08
+MOST_LR = 100
 MOST_LAGS = 1000
-BLOCK_VALUES = 2**13  # steps times channels in one call: hides Python's share, and stays in the cache
+MOST_HIDDEN = 2048
+MOST_CHANNELS = 4096
+MOST_FORECASTS = 2**21  # steps times channels in one call of `predict`
+BLOCK_WORK = 2**27  # multiplications in one call of the kernel: few enough for Ctrl-C to be prompt
+
+# The deviations of the net's weights. Its state carries the past, so older changes enter more and more faintly.
+RECURRENT_GAIN = 0.8
+INPUT_DEVIATIONS = (0.28, 0.28, 0.1, 0.07, 0.05, 0.03, 0.02)
+BIAS_DEVIATION = 0.6
 
 
+@checkpoint.register
 class Forecaster(BaseEstimator):
-    """An OnlineRNN that predicts each channel's next change, in units of that channel's running scale.
+    """Blends a recurrent net, autoregressions, the season and outside inputs by their errors at each horizon.
 
-    A net needs a few thousand steps to learn, so each forecast blends it with three autoregressions and with no
-    change, by their recent errors. NaN is a gap. Memory does not grow with the stream.
+    NaN is a gap. Memory does not grow with the stream. docs/forecaster.md has the details.
 
     hidden_size: the net's units.
-    lags: how many past changes the longest autoregression reads; make it at least a season. 0 turns all off.
-    lr: the net's first rate. It falls as 1 / sqrt(1 + t / 300) to an eighth of that.
+    lags: how many past changes the longest one-step autoregression reads. 0 turns off those and the season.
+    lr: how fast the net's readout learns.
     """
 
-    _y_names: list[Any] | None
-    _x_names: list[Any] | None
+    __module__ = "cola_learn"  # the name that pickles hold
 
-    def __init__(self, hidden_size: int = 64, *, lags: int = 54, lr: float = 0.08, random_state: Any = None) -> None:
+    columns_: list[Any] | None
+    outside_columns_: list[Any] | None
+    _state: spec.State | None = None
+    _lock: Any
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Self:
+        model = super().__new__(cls)
+        model._lock = threading.Lock()
+        return model
+
+    def __init__(
+        self, hidden_size: int = 96, *, lags: int = 54, lr: float = DEFAULT_LR, random_state: Any = None
+    ) -> None:
         self.hidden_size = hidden_size
         self.lags = lags
         self.lr = lr
@@ -38,8 +65,9 @@ class Forecaster(BaseEstimator):
 
     def fit(self, y: Any, X: Any = None) -> Self:
         """Forgets all that was learnt, then learns from this stream."""
-        fresh = type(self)(**self.get_params()).partial_fit(y, X)
-        self.__dict__.update(vars(fresh))
+        fresh = type(self)(**self.get_params(deep=False)).partial_fit(y, X)
+        with self._lock:
+            vars(self).update(vars(fresh) | {"_lock": self._lock})
         return self
 
     def partial_fit(self, y: Any, X: Any = None) -> Self:
@@ -51,89 +79,188 @@ class Forecaster(BaseEstimator):
         return self
 
     def update(self, y: Any, X: Any = None) -> np.ndarray:
-        """As `partial_fit`, and returns each step's forecast from before it was seen, in y's shape.
+        """As `partial_fit`, and returns each step's forecast from before it was seen, in y's shape and column order.
 
         Until a channel has had its first value, its forecast is 0.
         """
-        fitted = hasattr(self, "net_")
-        values = numbers("y", in_order("y", y, self._y_names) if fitted else y)
-        samples = _columns("y", values, self.n_outputs_ if fitted else None)
-        outputs = samples.shape[1]
-        if not outputs:
-            raise ValueError("y has no channels, expected at least one")
-        if X is not None:
-            samples = np.concatenate([samples, self._outside(X, len(samples))], axis=1)
-        elif fitted and self.n_features_in_:
-            raise ValueError(f"X is None, expected {self.n_features_in_} outside inputs as before; NaN is a gap")
-        if not fitted:
-            self._start(outputs, samples.shape[1] - outputs)
-            self._y_names, self._x_names, self._flat = column_names(y), column_names(X), values.ndim < 2
-
-        block = 1 + BLOCK_VALUES // samples.shape[1]
-        if len(samples) <= block:
-            return self._learn(samples).reshape(values.shape)
-        forecasts = np.empty((len(samples), outputs))
-        for start in range(0, len(samples), block):
-            forecasts[start : start + block] = self._learn(samples[start : start + block])
-        return forecasts.reshape(values.shape)
+        with self._lock:
+            state = self._state
+            if state and X is None and isinstance(y, float) and state.sizes.channels == 1 and not abs(y) > LIMIT:
+                # One number at a time is the usual way on a live stream, and reading it would cost more than learning.
+                net_rate = self._check_settings()
+                self._clock = self._clock.skipped(1)
+                self._sample[0, 0] = y
+                return self._learn(state, self._sample, net_rate)[0, 0, ...]
+            return self._update(y, X)
 
     def predict(self, horizon: int = 1, X: Any = None) -> np.ndarray:
-        """The next steps, [horizon] or [horizon, D], each forecast feeding the next. Changes nothing.
+        """The next steps, [horizon] or [horizon, D] in the order of `columns_`. Changes nothing.
 
-        X, [horizon, E], gives the outside inputs of those steps. Without it they keep their last values.
+        X, [horizon, E], gives the outside inputs of those steps, if they are known.
         """
-        if not hasattr(self, "net_"):
-            raise NotFittedError("this Forecaster has seen no data; call partial_fit, update or fit first")
-        horizon, D = check_size("horizon", horizon), self.n_outputs_
-        samples = np.full((horizon, D + self.n_features_in_), np.nan)
-        if X is not None:
-            samples[:, D:] = self._outside(X, horizon)
-        channels, state = self._channels.clone(), self._state
-        for sample in samples[:, None]:
-            # A step's inputs do not depend on its sample, so a trial on a copy yields them.
-            inputs, _, _, drafts = extension.forecast_encode(channels.clone(), self._lags, sample, D, False)
-            outputs, state = self.net_(inputs, state)
-            sample[:, :D] = extension.forecast_blend(channels, self._lags, drafts, outputs)
-            extension.forecast_encode(channels, self._lags, sample, D, False)
-        return (samples[:, 0] if self._flat else samples[:, :D]).copy()
+        with self._lock:
+            return self._shaped(kernels.predict(*self._ahead(horizon, X)))
 
-    def _outside(self, X: Any, steps: int) -> np.ndarray:
-        fitted = hasattr(self, "net_")
-        values = numbers("X", in_order("X", X, self._x_names) if fitted else X)
-        values = values[None] if steps == 1 and values.ndim == 1 else values
-        outside = _columns("X", values, self.n_features_in_ if fitted else None)
-        if len(outside) != steps:
-            raise ValueError(f"X has {len(outside)} rows, expected {steps}: one for each step")
+    def predict_interval(self, horizon: int = 1, X: Any = None, *, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """Bounds below and above `predict`'s forecasts, between which the share `level` of the samples should fall."""
+        if not 0 < level < 1:
+            raise ValueError(f"level is {level}, expected a share between 0 and 1, such as 0.9")
+        with self._lock:
+            state, steps, outside, growth = self._ahead(horizon, X)
+            forecasts = kernels.predict(state, steps, outside, growth)
+            widths = intervals.half_widths(state, steps, level, X is None and state.sizes.outside > 0, growth)
+            floor = np.where(state.live["channels"]["nonnegative"][: state.sizes.outputs], 0, -np.inf)
+            return self._shaped(np.maximum(forecasts - widths, floor)), self._shaped(forecasts + widths)
+
+    def config(self) -> dict[str, Any]:
+        """The constructor's arguments. A generator has done its work once the net is drawn, and is left out."""
+        seed = self.random_state if isinstance(self.random_state, Integral) else None
+        return self.get_params(deep=False) | {"random_state": seed}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that was learnt, as plain values and arrays."""
+        with self._lock:
+            if self._state is None:
+                return {}
+            return {
+                **self._state.saved(),
+                "next_refit": self._next_refit,
+                "clock": self._clock._asdict(),
+                "columns": self.columns_,
+                "outside_columns": self.outside_columns_,
+                "flat": self._flat,
+            }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if saved:
+            with self._lock:
+                self._begin(spec.State.restored(saved), saved["columns"], saved["outside_columns"], saved["flat"])
+                self._next_refit, self._clock = saved["next_refit"], Clock(**saved["clock"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return attributes | {"_learnt": self.state_dict()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        attributes = dict(pickled) if "_learnt" in pickled else migrations.upgrade_forecaster(pickled)
+        self._lock = threading.Lock()
+        learnt = attributes.pop("_learnt")
+        vars(self).update(attributes)
+        self.load_state_dict(learnt)
+
+    def _update(self, y: Any, X: Any) -> np.ndarray:
+        """Nothing changes until every check has passed."""
+        state = self._state
+        given = tables.read("y", y, self.n_outputs_, self.columns_) if state else tables.read("y", y, None, None)
+        samples, times, outside = given.values, given.times, None
+        if X is not None:
+            outside = self._read_outside(X, len(samples))
+            samples = np.concatenate([samples, outside.values], axis=1, dtype=float)
+            if times is not None and outside.times is not None and not times.equals(outside.times):
+                raise ValueError("y and X have different times, expected the same in each row")
+            times = outside.times if times is None else times
+        elif state and state.sizes.outside:
+            raise ValueError(f"X is None, expected {state.sizes.outside} outside inputs as before; NaN is a gap")
+        clock = self._clock if state else Clock()
+        steps, clock = (None, clock.skipped(len(samples))) if times is None else clock.place("y", times)
+
+        if state is None:
+            state = self._new_state(samples.shape[1], given.values.shape[1])
+            flat = len(given.shape) < 2 and given.names is None
+            self._begin(state, given.names, outside.names if outside else None, flat)
+        net_rate = self._check_settings()
+        self._clock = clock
+        if len(samples) == 1 and steps is None:
+            return given.as_given(self._learn(state, samples, net_rate))
+
+        forecasts = np.empty(given.values.shape)
+        for rows, block, places in self._blocks(state, samples, steps):
+            forecasts[rows] = self._learn(state, block, net_rate)[places]
+        return given.as_given(forecasts)
+
+    def _blocks(
+        self, state: spec.State, samples: np.ndarray, steps: np.ndarray | None
+    ) -> Iterator[tuple[slice, np.ndarray, Any]]:
+        """Yields some rows, the block of steps that holds them, and their places in it. A refit ends a block."""
+        sizes = state.sizes
+        longest = 1 + BLOCK_WORK // (sizes.channels * (sizes.hidden**2 + sizes.lags**2 + 10_000))
+        start, end = 0, len(samples) if steps is None else steps[-1] + 1
+        while start < end:
+            stop = min(end, start + longest, start + max(1, self._next_refit - state.seen))
+            if steps is None:
+                yield slice(start, stop), samples[start:stop], slice(None)
+            else:
+                rows = slice(*np.searchsorted(steps, [start, stop]))
+                block = np.full((stop - start, sizes.channels), np.nan)
+                block[steps[rows] - start] = samples[rows]
+                yield rows, block, steps[rows] - start
+            start = stop
+
+    def _learn(self, state: spec.State, samples: np.ndarray, net_rate: float) -> np.ndarray:
+        forecasts = kernels.update(state, samples, net_rate)
+        if state.seen >= self._next_refit:
+            level_models.refit(state)
+            self._next_refit = level_models.next_refit(state)
+        return forecasts
+
+    def _ahead(self, horizon: int, X: Any) -> tuple[spec.State, int, np.ndarray | None, np.ndarray | None]:
+        """The kernel's arguments for a prediction."""
+        state = self._state
+        if state is None:
+            raise NotFittedError("this Forecaster has seen no data; call partial_fit, update or fit first")
+        self._check_settings()
+        steps, future = check_size("horizon", horizon, MOST_FORECASTS // state.sizes.channels), None
+        if X is not None:
+            outside = self._read_outside(X, steps)
+            if outside.times is not None and self._clock.place("X", outside.times)[0][-1] != steps - 1:
+                raise ValueError(f"X's times skip some steps, expected the {steps} that follow the last sample")
+            future = np.ascontiguousarray(outside.values, float)
+        return state, steps, future, level_models.far_growth(state, steps) if steps > spec.REHEARSED else None
+
+    def _shaped(self, forecasts: np.ndarray) -> np.ndarray:
+        return forecasts[:, 0] if self._flat else forecasts
+
+    def _read_outside(self, X: Any, steps: int) -> tables.Table:
+        width, names = (self.n_features_in_, self.outside_columns_) if self._state else (None, None)
+        outside = tables.read("X", X, width, names, one_step=steps == 1)
+        if len(outside.values) != steps:
+            raise ValueError(f"X has {len(outside.values)} rows, expected {steps}: one for each step")
         return outside
 
-    def _start(self, outputs: int, outside: int) -> None:
+    def _check_settings(self) -> float:
+        """Returns the weight of a sample in the net's readout."""
+        if (self.hidden_size, self.lags, self.random_state) != self._built_with:
+            raise ValueError(
+                f"hidden_size, lags and random_state are {self.hidden_size, self.lags, self.random_state}, but were "
+                f"{self._built_with} when this Forecaster began; call fit to start afresh, or set them back"
+            )
+        if not 0 <= self.lr <= MOST_LR:
+            check_number("lr", self.lr, 0, MOST_LR)
+        return self.lr / DEFAULT_LR
+
+    def _new_state(self, channels: int, outputs: int) -> spec.State:
+        if not outputs:
+            raise ValueError("y has no channels, expected at least one")
+        if channels > MOST_CHANNELS:
+            raise ValueError(
+                f"y and X have {channels} channels, and the limit is {MOST_CHANNELS}; time runs down the rows, [T, D]"
+            )
         if not 0 <= self.lags <= MOST_LAGS or self.lags != int(self.lags):
             raise ValueError(f"lags is {self.lags}, expected a whole number from 0 to {MOST_LAGS}")
-        channels, lags = outputs + outside, int(self.lags)
-        with seeded(self.random_state), torch.device("cpu"):
-            sizes = channels * extension.forecast_features, self.hidden_size, outputs
-            net = ck.OnlineRNN(*sizes, loss="mse", lr=self.lr, gain=0.5, dtype=torch.float32)
-            # Stronger inputs and scattered biases give the units different curves from the first step.
-            net.weights().xh.mul_(2)
-            net.weights().bias.normal_(0, 0.7)
-            self._channels = torch.zeros(channels, extension.forecast_state_size(lags), dtype=torch.float64)
-        self._state: torch.Tensor | None = None
-        self.net_, self.n_outputs_, self.n_features_in_, self._lags = net, outputs, outside, lags
+        check_number("lr", self.lr, 0, MOST_LR)
+        hidden = check_size("hidden_size", self.hidden_size, MOST_HIDDEN)
+        sizes = spec.Sizes(channels=channels, outputs=outputs, lags=int(self.lags), hidden=hidden)
+        check_memory(f"{channels} channels with hidden_size={hidden} and lags={self.lags}", sizes.bytes(), "lower them")
+        state = spec.State(sizes)
+        inputs = np.tile(INPUT_DEVIATIONS, channels) / np.sqrt(channels)
+        deviations = np.concatenate([np.full(hidden, RECURRENT_GAIN / np.sqrt(hidden)), inputs, [BIAS_DEVIATION]])
+        draws = check_random_state(self.random_state).standard_normal((len(deviations), hidden))
+        state.parts["net"][:, :hidden] = deviations[:, None] * draws
+        return state
 
-    def _learn(self, samples: np.ndarray) -> np.ndarray:
-        inputs, targets, rates, drafts = extension.forecast_encode(
-            self._channels, self._lags, samples, self.n_outputs_, True
-        )
-        lr = self.lr * (rates.item() if len(rates) == 1 else rates.astype(float))
-        outputs, _, self._state = self.net_.learn(inputs, targets, self._state, lr=lr)
-        return extension.forecast_blend(self._channels, self._lags, drafts, outputs)
-
-
-def _columns(name: str, values: np.ndarray, width: int | None) -> np.ndarray:
-    """[T, width], checked."""
-    table = values if values.ndim > 1 else values.reshape(-1, values.size if values.size == width != 0 else 1)
-    if table.ndim > 2 or width not in (None, table.shape[1]):
-        expected = "[T] or [T, D]" if width is None else f"[T, {width}] as before"
-        raise ValueError(f"{name} has shape {list(values.shape)}, expected {expected}")
-    check_range(name, values)
-    return table
+    def _begin(self, state: spec.State, columns: Any, outside_columns: Any, flat: bool) -> None:
+        self.n_outputs_, self.n_features_in_ = state.sizes.outputs, state.sizes.outside
+        self.columns_, self.outside_columns_, self._flat = columns, outside_columns, flat
+        self._built_with = state.sizes.hidden, state.sizes.lags, self.random_state
+        self._next_refit, self._clock = level_models.next_refit(state), Clock()
+        self._state, self._sample = state, np.empty((1, 1))

@@ -1,0 +1,1 @@
+"""The parts of `Forecaster` that run in Python."""
