@@ -16,4 +16,5 @@ forecasts = np.array([model.update(value) for value in readings[-500:]])  # then
 error = np.abs(forecasts - readings[-500:]).mean()
 naive = np.abs(np.diff(readings[-501:])).mean()
 print(f"mean error {error:.2f}; repeating the last value gives {naive:.2f}")
-print("the next six hours:", model.predict(6).round(1))
+low, high = model.predict_interval(24, level=0.9)
+print(f"this time tomorrow: {model.predict(24)[-1]:.1f}, and nine times in ten from {low[-1]:.1f} to {high[-1]:.1f}")

@@ -1,6 +1,7 @@
-"""River and reservoirpy as one-step forecasters. Each forecast is made before its sample is learnt.
+"""River and reservoirpy as one-step forecasters, and a direct ridge for many steps.
 
-Both get the treatment that helps Forecaster most: they predict the difference over its running RMS.
+Each forecast is made before its sample is learnt. The first two get the treatment that helps Forecaster most: they
+predict the difference over its running RMS.
 """
 
 from itertools import product
@@ -83,3 +84,17 @@ class EchoState:
 def reservoir_outputs(data: Scaled, **settings: float) -> np.ndarray:
     network = EchoState(**settings)
     return np.array([network.learn(*pair) for pair in zip(network.states(data), data.targets, strict=True)])
+
+
+def direct_ridge(y: np.ndarray, start: int, lags: int, horizon: int, refit: int = 168) -> np.ndarray:
+    """[origins, horizon] from each origin after `start`: one output per step, on mean-centred lags, with penalty 1."""
+    windows = np.lib.stride_tricks.sliding_window_view(y - y[0], lags + horizon)
+    gram, total, count, forecasts = 0, 0, 0, []
+    for origin in range(start, len(y) - horizon, refit):
+        new = windows[count : origin - lags - horizon + 1]
+        gram, total, count = gram + new.T @ new, total + new.sum(axis=0), count + len(new)
+        mean = y[:origin].mean() - y[0]
+        centred = gram - mean * (total + total[:, None]) + count * mean**2
+        weights = np.linalg.solve(centred[:lags, :lags] + np.eye(lags), centred[:lags, lags:])
+        forecasts.append((windows[origin - lags : origin - lags + refit, :lags] - mean) @ weights + mean + y[0])
+    return np.concatenate(forecasts)

@@ -31,6 +31,9 @@ RECURRENT_GAIN = 0.8
 INPUT_DEVIATIONS = (0.28, 0.28, 0.1, 0.07, 0.05, 0.03, 0.02)
 BIAS_DEVIATION = 0.6
 
+# The attributes that a pickle holds as a `state_dict`, or not at all.
+_RUNNING = ("_state", "_clock", "_next_refit", "_flat", "_built_with", "_sample", "_lock")
+
 
 @checkpoint.register
 class Forecaster(BaseEstimator):
@@ -48,6 +51,8 @@ class Forecaster(BaseEstimator):
     columns_: list[Any] | None
     outside_columns_: list[Any] | None
     _state: spec.State | None = None
+    _clock: Clock
+    _sample: np.ndarray
     _lock: Any
 
     def __new__(cls, *arguments: Any, **options: Any) -> Self:
@@ -67,7 +72,7 @@ class Forecaster(BaseEstimator):
         """Forgets all that was learnt, then learns from this stream."""
         fresh = type(self)(**self.get_params(deep=False)).partial_fit(y, X)
         with self._lock:
-            vars(self).update(vars(fresh) | {"_lock": self._lock})
+            self.__dict__.update(vars(fresh) | {"_lock": self._lock})
         return self
 
     def partial_fit(self, y: Any, X: Any = None) -> Self:
@@ -138,14 +143,14 @@ class Forecaster(BaseEstimator):
                 self._next_refit, self._clock = saved["next_refit"], Clock(**saved["clock"])
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        attributes = {name: value for name, value in vars(self).items() if name not in _RUNNING}
         return attributes | {"_learnt": self.state_dict()}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         attributes = dict(pickled) if "_learnt" in pickled else migrations.upgrade_forecaster(pickled)
         self._lock = threading.Lock()
         learnt = attributes.pop("_learnt")
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
         self.load_state_dict(learnt)
 
     def _update(self, y: Any, X: Any) -> np.ndarray:
