@@ -52,13 +52,16 @@ class Readout {
     }
   }
 
-  void start(Feed<Real>& feed) {
+  void copy_in() {
     copy_.copy_in();
     fill_padded(bias_, K_, Real(0));
     for (Index k = 0; k < K_; ++k) {
       average_bias_[k] = bias_[k] = all_.weight[bias_at(k)];
       if (all_.lead) bias_[k] += all_.lead[bias_at(k)];
     }
+  }
+
+  void start(Feed<Real>& feed) {
     for (Index b = 0; b < feed.live; ++b) {
       for_planes([&](Index own, Index column) {
         feed.read_state(design_.L - 1, kStateR, b, column, units_.size(), r_[b] + own);

@@ -9,6 +9,7 @@
 #include "online/averaging.h"
 #include "online/layer.h"
 #include "online/readout.h"
+#include "online/wide_readout.h"
 
 namespace cola::COLA_ISA {
 
@@ -45,6 +46,7 @@ class alignas(64) Worker {
         notes_(space.take<Note>(2)),
         peers_(space.take<Peer>(parts)),
         shares_(space.take<Shared>(parts * design_.L)) {
+    if (WideReadout<Real>::pays(call)) wide_readout_ = {space, call, units_of(design_.K, part, parts, lanes)};
     bool wanted_below = bool(results_.input_grad);
     for (Index l = 0; l < design_.L; ++l) {
       const Range units = units_of(design_.layers[l].units, part, parts, lanes);
@@ -71,6 +73,7 @@ class alignas(64) Worker {
   void start() {
     feed_.start();
     for (Index l = 0; l < design_.L; ++l) layers_[l].start(feed_);
+    if (!wide_readout_) readout_.copy_in();
     readout_.start(feed_);
     std::copy_n(call_.model.at<Real>(design_.norms), kNormPre + design_.L, norms_);
   }
@@ -102,7 +105,7 @@ class alignas(64) Worker {
     };
     const auto read_inputs = [&](Matrix<Real> z) { l ? collect(l - 1, feed_.t, z) : feed_.read_inputs(z); };
     layer.weights.fill_z(feed_.live, read_state, read_inputs);
-    if (parts_ > 1 && needs_outputs()) readout_.reclaim_term(feed_.t, feed_.live);
+    if (parts_ > 1 && needs_terms()) readout_.reclaim_term(feed_.t, feed_.live);
     layer.forward(feed_);
     if (results_.hidden) layer.record(feed_);
   }
@@ -110,7 +113,7 @@ class alignas(64) Worker {
   // Gives the others this worker's term of the outputs, and says whether it has met bad input.
   void publish() {
     readout_.follow(feed_, layers_[design_.L - 1].h(feed_.t));
-    if (needs_outputs()) readout_.form_term(feed_);
+    if (needs_terms()) readout_.form_term(feed_);
     notes_[feed_.t & 1] = {is_measured() ? readout_.power(feed_) : 0, feed_.bad()};
   }
 
@@ -124,12 +127,15 @@ class alignas(64) Worker {
     bool good = true;
     post_power_ = feed_.scored_count;
     for (int p = 0; p < parts_; ++p) {
-      if (needs_outputs()) readout_.add_term(peers_[p].term[feed_.t & 1], rows, p == 0);
+      if (needs_terms()) readout_.add_term(peers_[p].term[feed_.t & 1], rows, p == 0);
       const Note& note = peers_[p].notes[feed_.t & 1];
       post_power_ += note.post_power;
       good &= !note.bad;
     }
-    if (results_.outputs) {
+    if (wide_readout_) {
+      collect(design_.L - 1, feed_.t, wide_readout_.h());
+      wide_readout_.write(feed_, results_.outputs);
+    } else if (results_.outputs) {
       for_own_rows([&](Index b) { copy_out(readout_.e[b], design_.K, row_of(results_.outputs, b)); });
     }
     return good;
@@ -224,6 +230,7 @@ class alignas(64) Worker {
   };
 
   bool needs_outputs() const { return scored() || results_.outputs; }
+  bool needs_terms() const { return needs_outputs() && !wide_readout_; }
   bool is_measured() const { return scored() && design_.update == Update::normalized; }
 
   template <class Each>
@@ -307,6 +314,7 @@ class alignas(64) Worker {
   const int part_, parts_;
   Feed<Real> feed_;
   Readout<Real> readout_;
+  WideReadout<Real> wide_readout_;
   Layer<Real>* layers_;
   double *pre_power_, *norms_;
   Real* scratch_;

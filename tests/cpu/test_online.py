@@ -15,6 +15,7 @@ import torch
 
 import cola_kernels as ck
 from cola_kernels import cpu
+from cola_kernels.spec.losses import LOSSES, Loss
 from tests.support import assert_close, assert_matches_reference, assert_unchanged, make_data, oracle_of, snapshot
 
 MASKS = {"lengths": True, "resets": True, "gaps": True, "weights": True, "lr": True}
@@ -41,6 +42,14 @@ def _each_way(instruction_set, request):
     [
         pytest.param((28, 129, 10), (6, 37), {}, {}, id="plain"),
         pytest.param((5, 50, 70), (8, 9), {"loss": "mse"}, MASKS, id="masks"),
+        pytest.param((5, 50, 300), (9, 8), {}, {}, id="many-outputs"),
+        pytest.param((5, 128, 3), (1, 3), {"weight_decay": 0.5}, {}, id="in-place"),
+        pytest.param((40, 64, 3), (1, 2), DOUBLE | {"cell": "rlif", "update": "sgd"}, {}, id="in-place-spiking"),
+        pytest.param((20, 70, 4), (20, 2), DOUBLE | {"cell": "egru", "loss": "gaussian"}, MASKS, id="gates"),
+        pytest.param(
+            (90, 50, 4), (9, 6), DOUBLE | {"cell": "egru", "tokens": True, "loss": "bce"}, {}, id="gate-tokens"
+        ),
+        pytest.param((6, [102, 53], 4), (9, 6), DOUBLE | {"cell": ["lru", "tanh"]}, MASKS, id="two-outputs"),
         pytest.param((9, 200, 3), (40, 1), {}, {"gaps": True}, id="held-back"),
         pytest.param((9, 150, 3), (25, 9), DOUBLE | {"tokens": True, "weight_decay": 4.0}, MASKS, id="held-back-decay"),
         pytest.param((300, 50, 3), (12, 4), DOUBLE | {"tokens": True, "weight_decay": 4.0}, MASKS, id="unused-tokens"),
@@ -55,6 +64,26 @@ def test_learning_and_inference_match_the_reference(sizes, shape, options, masks
     state = assert_matches_reference(net, data).state
     for inputs in (data["inputs"], data["inputs"][:1]):
         assert_close(net(inputs, state)[0], oracle_of(net)(inputs, state)[0], 1e-5)
+
+
+@pytest.mark.usefixtures("_each_way")
+@pytest.mark.parametrize("cell", ["tanh", "rlif"])
+def test_single_steps_between_snapshots_change_the_lead_where_it_is(cell):
+    net = ck.OnlineRNN(40, 80, 3, cell=cell, weight_decay=0.5, **DOUBLE)
+    state = net.learn(**make_data(net, 300, 2)).state
+    for seed in range(7):
+        state = assert_matches_reference(net, make_data(net, 1, 2, seed=seed), state).state
+
+
+@pytest.mark.parametrize(("field", "name"), [("cell", "no cell"), ("loss", "no loss")])
+def test_an_unknown_cell_or_loss_is_an_error(field, name, monkeypatch):
+    if field == "cell":
+        monkeypatch.setattr(ck.cells.Tanh, "kernel", "unknown")
+    else:
+        monkeypatch.setitem(LOSSES, "unknown", Loss("unknown"))
+    net = ck.OnlineRNN(3, 1237, 2, loss="unknown" if field == "loss" else "mse")
+    with pytest.raises(ValueError, match=f"{name} unknown"):
+        net.learn(torch.ones(2, 1, 3), torch.ones(2, 1, 2))
 
 
 @pytest.mark.usefixtures("_each_way")
