@@ -45,6 +45,8 @@ class Synapses {
     const bool brief = use.trained ? one_small_step : batch.T * batch.B < 16;
     if (use.trained && brief) use_.sparse = false;
     const Panels<Real> cut{columns.width, columns.planes};
+    in_place_ = columns;
+    in_place_.width = 0;
     panel_count_ = cut.count;
     panels_ = space.take<Panel>(cut.count);
     for (Index p = 0; p < cut.count; ++p) {
@@ -55,6 +57,7 @@ class Synapses {
       panel.first = panel.units.first * part.planes;
       panel.width = part.planes * part.pitch();
       panel.in_place = brief && panel.width == part.width;
+      if (panel.in_place) in_place_.width += panel.width;
       const auto memory = [&](bool needed) {
         return Matrix<Real>{needed ? space.take<Real>(rows_ * panel.width) : nullptr, panel.width};
       };
@@ -144,29 +147,20 @@ class Synapses {
   }
 
   void snapshot(Real scale, Real share) {
-    with_updates_applied([&](Panel& panel) { panel.copy.snapshot(scale, share); });
+    for_copies_up_to_date([&](Panel& panel) { panel.copy.snapshot(scale, share); });
+    share_in_place_ = share;
   }
 
-  // Applies what is held, and shows `peak` the weights. A small change to weights that are used in place waits for
-  // copy_out, since it cannot take them far.
   void show(Peak<Real>& peak) {
-    if (panel_count_ && panels_[0].in_place && held_change_is_small()) {
-      for_panels([&](Panel& panel) {
-        if (panel.in_place) return;
-        apply_held(panel);
-        panel.copy.show(peak);
-      });
-      return;
-    }
-    with_updates_applied([&](Panel& panel) { panel.copy.show(peak); });
+    for_copies_up_to_date([&](Panel& panel) { panel.copy.show(peak); });
   }
 
   // After `show`.
   void copy_out(Real decay) {
+    if (in_place_.width) update_in_place(in_place_, held_z_, held_d_, held_in_place_, decay, share_in_place_);
     for_panels([&](const Panel& panel) {
       if (!panel.in_place) return panel.copy.copy_out(decay);
-      panel.copy.update_in_place(held_z_, held_d_.from(0, panel.first), held_, decay);
-      if (!held_) return;
+      if (!held_in_place_) return;
       clear_diagonal(panel, panel.copy.stored());
       clear_diagonal(panel, panel.copy.stored_lead());
     });
@@ -192,6 +186,7 @@ class Synapses {
   static Matrix<Real> weights(const Panel& panel) { return panel.in_place ? panel.copy.stored() : panel.copy.w; }
 
   void stop_working_in_place() {
+    in_place_.width = 0;
     for_panels([](Panel& panel) {
       if (std::exchange(panel.in_place, false)) panel.copy.copy_in();
     });
@@ -206,14 +201,17 @@ class Synapses {
     return factors.within(100);
   }
 
+  // Applies what is held, and calls each(panel), for the panels that are copies. A small change to those that are used
+  // in place waits for copy_out, since it cannot take them far. For a larger one they become copies too.
   template <class Each>
-  void with_updates_applied(Each each) {
-    stop_working_in_place();
+  void for_copies_up_to_date(Each each) {
+    if (in_place_.width && !held_change_is_small()) stop_working_in_place();
     for_panels([&](Panel& panel) {
+      if (panel.in_place) return;
       apply_held(panel);
       each(panel);
     });
-    held_ = 0;
+    held_in_place_ += std::exchange(held_, 0);
   }
 
   void apply_held(const Panel& panel) {
@@ -233,6 +231,9 @@ class Synapses {
   Panel* panels_ = nullptr;
   Matrix<Real> z_, held_z_, spare_z_, held_d_, overlap_;
   Index held_ = 0, most_held_ = 0;
+  WeightColumns<Real> in_place_{};  // those of the first panels, which are not copied
+  Index held_in_place_ = 0;
+  Real share_in_place_ = 0;
   Events<Real> events_;
   bool due_ = false, sparse_ = false;
 };

@@ -25,6 +25,24 @@ struct WeightColumns {
   }
 };
 
+// What a copy would go through in one step, done on the model itself: adds z^T d, for `count` rows of each, applies the
+// decay, and takes a snapshot unless `share` is 0. The columns must be one run of whole vectors.
+template <class Real>
+void update_in_place(const WeightColumns<Real> c, Matrix<Real> z, Matrix<Real> d, Index count, Real decay, Real share) {
+  for (Index row = 0; row < c.rows; ++row) {
+    Real *weight = c.weight + row * c.row_stride;
+    Real *changed = c.lead ? c.lead + row * c.row_stride : weight;
+    for (Index i = 0; i < c.width; i += kLanes<Real>) {
+      Vec<Real> change{};
+      for (Index k = 0; k < count; ++k) change += z[k][row] * load(d[k] + i);
+      const Vec<Real> old = load(weight + i), moved = load(changed + i) + change;
+      const Vec<Real> decayed = moved + decay * (c.lead ? old + moved : moved);
+      store(changed + i, decayed - share * decayed);
+      if (share) store(weight + i, old + share * decayed);
+    }
+  }
+}
+
 template <class Real>
 class WorkingCopy {
   using V = Vec<Real>;
@@ -40,20 +58,6 @@ class WorkingCopy {
   // The model's own memory, for a call too short to be worth a copy. It must be one run of whole vectors.
   Matrix<Real> stored() const { return {columns_.weight, columns_.row_stride}; }
   Matrix<Real> stored_lead() const { return {columns_.lead, columns_.row_stride}; }
-
-  // Instead of copy_in, an update and copy_out: adds z^T d, for `count` rows of each, and then applies the decay.
-  void update_in_place(Matrix<Real> z, Matrix<Real> d, Index count, Real decay) const {
-    const Matrix<Real> weight = stored(), lead = stored_lead();
-    for (Index row = 0, rows = columns_.rows, width = columns_.width; row < rows; ++row) {
-      for (Index i = 0; i < width; i += kLanes<Real>) {
-        V change{};
-        for (Index k = 0; k < count; ++k) change += z[k][row] * load(d[k] + i);
-        Real *changed = (lead.data ? lead : weight)[row] + i;
-        const V moved = load(changed) + change;
-        store(changed, moved + decay * (lead.data ? load(weight[row] + i) + moved : moved));
-      }
-    }
-  }
 
   void copy_in() {
     const Real *weight = columns_.weight, *lead = columns_.lead;
