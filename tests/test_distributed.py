@@ -39,6 +39,20 @@ def dropin_under_ddp(rank):
     return {"exact": exact, "end": snapshot(layer)}
 
 
+def stream_gradients(rank, wrap):
+    """Of an LSTM and of a spiking layer, each over two chunks with traces."""
+    torch.manual_seed(0)
+    gradients = []
+    for layer in ck.LSTM(3, 8), ck.Recurrent(3, 8, ck.cells.LIF(adaptive=True, threshold=0.2)):
+        model, state, traces = wrap(layer), None, layer.initial_traces(4)
+        for step in range(2):
+            layer.zero_grad()
+            outputs, state = model(inputs_of(rank, step), state, traces=traces)
+            outputs.mean().backward()
+        gradients += [weight.grad for weight in layer.parameters()]
+    return gradients
+
+
 def averaged(rank, net):
     start = snapshot(net)
     averager = ck.distributed.Averager(net, period=2)
@@ -85,7 +99,7 @@ def error_of(call):
 
 def work(rank, folder):
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
-    results = {"dropin": dropin_under_ddp(rank)}
+    results = {"dropin": dropin_under_ddp(rank), "streams": stream_gradients(rank, DistributedDataParallel)}
     torch.manual_seed(rank)
     results["net"] = averaged(rank, ck.OnlineRNN(3, 8, 3, loss="mse", num_layers=2))
     results["ensemble"] = averaged(rank, ck.Ensemble(ck.OnlineRNN(3, 8, 3, loss="mse", cell="radlif") for _ in "ab"))
@@ -118,6 +132,12 @@ def test_ddp_gives_the_dropin_the_gradient_of_both_ranks_data(ranks):
     layer(torch.cat([inputs_of(rank, 0) for rank in range(2)], dim=1))[0].square().mean().backward()
     for results in ranks:
         torch.testing.assert_close(results["dropin"]["exact"], [weight.grad for weight in layer.parameters()])
+
+
+def test_ddp_averages_the_gradients_of_streams_with_traces(ranks):
+    alone = [stream_gradients(rank, lambda layer: layer) for rank in range(2)]
+    for results in ranks:
+        torch.testing.assert_close(results["streams"], [(a + b) / 2 for a, b in zip(*alone, strict=True)])
 
 
 def test_ddp_keeps_the_dropins_weights_and_statistics_the_same(ranks):
