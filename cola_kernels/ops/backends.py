@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cola_kernels.cpu import scan as cpu_scan
 from cola_kernels.ops.host import OnHost, warn_once
 from cola_kernels.ops.scan import oracle as scan_oracle
 from cola_kernels.ops.scan.products import Products
@@ -65,5 +66,5 @@ def pick_passes(backend: str, device: torch.device) -> Passes:
     if pick_backend(backend, device) == "triton":
         return import_module("cola_kernels.ops.paths.scan").ChosenPasses(backend)
     if backend != "reference":
-        return on_cpp(import_module("cola_kernels.cpu.scan"), device)
+        return on_cpp(cpu_scan, device)
     return Products(scan_oracle)

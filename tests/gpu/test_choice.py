@@ -36,6 +36,9 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(verdicts, "machine", lambda device: description)
     monkeypatch.setattr(choice, "needs_trial", lambda device: True)
+    monkeypatch.setattr("cola_kernels.nn.calls.try_short", lambda *_: None)
+    # Here the host's "copies" are the net's own tensors, and the extension would wait for the call's own claim.
+    monkeypatch.setattr("cola_kernels.ops.online.call.claim", lambda *_: nullcontext())
     for module in "cola_kernels.ops.online.call", "cola_kernels.ops.backends":
         monkeypatch.setattr(f"{module}.pick_backend", lambda name, _: "triton" if name == "auto" else name)
     for name, value in {"STEPS": 2, "REPEATED_STEPS": 3, "TIMED_STEPS": 1, "ATTEMPTS": 1}.items():

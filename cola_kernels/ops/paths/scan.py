@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from cola_kernels.cells import Cell
+from cola_kernels.cpu import scan as cpu
 from cola_kernels.gpu.common import runtime
 from cola_kernels.gpu.common.tiles import EXACT
 from cola_kernels.gpu.scan.scans import TritonScans, eligible
-from cola_kernels.ops.backends import pick_passes
 from cola_kernels.ops.paths import choice
 from cola_kernels.ops.paths.job import Job, made_up_constants, made_up_weights, trial_rows, uniform
 from cola_kernels.ops.scan import oracle
@@ -21,7 +21,6 @@ from cola_kernels.spec.settings import Settings
 
 # Of a made-up layer. No kernel of ours sees the inputs.
 INPUTS = 3
-cpu = pick_passes("cpp", torch.device("cpu"))
 
 
 class ChosenPasses(NamedTuple):
