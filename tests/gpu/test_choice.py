@@ -1,6 +1,6 @@
 """A path earns its place by a trial. Wrong kernels are planted in the interpreter, whose tensors pass for a GPU's."""
 
-import itertools
+import random
 import warnings
 from collections import Counter
 from contextlib import nullcontext
@@ -128,8 +128,8 @@ def test_with_no_good_path_auto_takes_host_copies_and_triton_raises(plant):
 
 
 def test_a_barrier_path_that_does_not_repeat_itself_fails(plant):
-    factors = itertools.count(1, 1e-6)  # too close to the C++ back end's answer to tell
-    runs = plant(single=FAULTS["too large"], split=lambda: wrong_products(lambda: 1 + next(factors) % 1e-5))
+    noise = random.Random(0)  # too faint for the comparison with the C++ back end
+    runs = plant(single=FAULTS["too large"], split=lambda: wrong_products(lambda: noise.gauss(1, 1e-6)))
     assert "differs between two runs" in learn()[0]
     assert taken(runs) == ["tiled"]
 
