@@ -16,6 +16,7 @@ CASES = {
     "one block: CO2, from new": ("CO2", None),
     "one block: 100,000 of the laser": ("Santa Fe laser", 100_000),
     "one sample a call: CO2, from new": ("CO2", None),
+    "one sample a call: CO2 again and again": ("CO2", None),
     "one sample a call: 20,000 of the laser": ("Santa Fe laser", 20_000),
 }
 
@@ -29,8 +30,10 @@ def test_learning(measure, case, name):
     y, single = np.resize(y, steps or len(y)), "sample" in case
     data, network = peers.scaled(y[:1000]), peers.EchoState(**peers.RESERVOIR_GRID[-1])
 
+    seasoned = Forecaster(random_state=0)
+
     def ours():
-        model = Forecaster(random_state=0)
+        model = seasoned if "again" in case else Forecaster(random_state=0)
         return [model.update(value) for value in y] if single else model.fit(y)
 
     def reservoir():

@@ -31,6 +31,7 @@ RECURRENT_GAIN = 0.8
 INPUT_DEVIATIONS = (0.28, 0.28, 0.1, 0.07, 0.05, 0.03, 0.02)
 BIAS_DEVIATION = 0.6
 
+_NUMBERS = (float, int, np.float32, np.int64)
 # The attributes that a pickle holds as a `state_dict`, or not at all.
 _RUNNING = ("_state", "_clock", "_next_refit", "_flat", "_built_with", "_sample", "_lock")
 
@@ -90,7 +91,13 @@ class Forecaster(BaseEstimator):
         """
         with self._lock:
             state = self._state
-            if state and X is None and isinstance(y, float) and state.sizes.channels == 1 and not abs(y) > LIMIT:
+            if (
+                state
+                and X is None
+                and isinstance(y, _NUMBERS)
+                and state.sizes.channels == 1
+                and not abs(float(y)) > LIMIT
+            ):
                 # One number at a time is the usual way on a live stream, and reading it would cost more than learning.
                 net_rate = self._check_settings()
                 self._clock = self._clock.skipped(1)

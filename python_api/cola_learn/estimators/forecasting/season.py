@@ -12,11 +12,11 @@ def find_period(z: np.ndarray, plain: Deviations) -> int:
     # Rare peaks may be the season itself, so the outliers come back, but with half the energy of the rest at most.
     outliers = np.flatnonzero(np.abs(z - plain.mean - x) > 1e-6 * (plain.high - plain.low))
     if len(outliers):
-        limit = np.sqrt(x @ x / (2 * len(outliers))) or np.inf
+        limit = np.sqrt((x * x).sum() / (2 * len(outliers))) or np.inf
         x = x.copy()
         x[outliers] = np.clip(z[outliers] - plain.mean, -limit, limit)
     time = np.arange(steps) - (steps - 1) / 2
-    x = x - x.mean() - time * (time @ x / (time @ time))
+    x = x - x.mean() - time * ((time * x).sum() / (time * time).sum())  # a dot product would wake BLAS's threads
     most = steps // 2
     correlation = autocorrelation(x, most) * steps / (steps - np.arange(most + 1))
 
