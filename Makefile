@@ -24,7 +24,7 @@ sanitize: $(VENV)/.dev
 	COLA_SANITIZE=$(ISA) $(BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu
+	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu tests/conv/test_engines.py
 
 check-arm:
 	PYTHON=$(PYTHON) tests/install/aarch64.sh

@@ -2,10 +2,8 @@
 #include "bindings/design.h"
 #include "conv/job.h"
 
-namespace cola {
+namespace cola::conv {
 namespace {
-
-using conv::Learnt;
 
 // The places of the tensors that the readout and the statistics are read from.
 enum HeadSlot { kReadout, kReadoutLead, kStats, kNorms, kHeadSlots };
@@ -70,7 +68,7 @@ class Pieces {
 };
 
 // The job's images are known. Fills in its weights, and the head's tensors in `slots`.
-void read_model(py::handle model, conv::Job& job, void** slots) {
+void read_model(py::handle model, Job& job, void** slots) {
   const Design& d = job.head.design;
   const py::dict tensors = COLA_FIELD(model, "tensors");
   const auto tensor = [&](const std::string& name) -> py::handle {
@@ -85,7 +83,7 @@ void read_model(py::handle model, conv::Job& job, void** slots) {
     const Fields fields(given, 3);
     const Index outs = view(fields[0]).shape[0];
     require(outs >= 1, "a size");
-    conv::EncoderLayer layer;
+    EncoderLayer layer;
     layer.kernel.weight = channels_last(strided(fields[0], type, {outs, channels, 3, 3}));
     layer.kernel.lead = channels_last(leads.take({outs, channels, 3, 3}));
     layer.bias = {strided(fields[1], type, {outs}), leads.take({outs})};
@@ -115,7 +113,7 @@ void read_model(py::handle model, conv::Job& job, void** slots) {
 Array shaped(py::handle tensor, const char* name, Shape shape) { return per_model(tensor, name, 1, shape)[0]; }
 
 // A state has one axis too many for `shaped`.
-Array read_state(py::handle tensor, const conv::Job& job) {
+Array read_state(py::handle tensor, const Job& job) {
   const Array state = view(tensor);
   Index shape[] = {kStatePrivate, job.images.shape[3], job.images.shape[4], job.head.batch.B, job.head.design.width};
   for (std::size_t l = 0; l < job.encoder.size(); ++l) {
@@ -126,7 +124,7 @@ Array read_state(py::handle tensor, const conv::Job& job) {
   return state;
 }
 
-void read_batch(py::handle given, conv::Job& job) {
+void read_batch(py::handle given, Job& job) {
   const Design& d = job.head.design;
   Batch& batch = job.head.batch;
   const Index T = batch.T = view(COLA_FIELD(given, "inputs")).shape[0], B = batch.B = job.images.shape[1];
@@ -148,7 +146,7 @@ void read_batch(py::handle given, conv::Job& job) {
   }
 }
 
-void read_results(py::handle given, py::handle images, conv::Job& job) {
+void read_results(py::handle given, py::handle images, Job& job) {
   const Batch& batch = job.head.batch;
   Results& results = job.head.results;
   job.new_state = read_state(COLA_FIELD(given, "state"), job);
@@ -166,9 +164,9 @@ void read_results(py::handle given, py::handle images, conv::Job& job) {
   }
 }
 
-py::object run(py::handle model, py::handle batch, py::handle images, py::handle results, int threads) {
+py::object run_conv(py::handle model, py::handle batch, py::handle images, py::handle results, int threads) {
   const Design head = read_head(COLA_FIELD(model, "head"));
-  conv::Job job{{head, {}, {}, {}}};
+  Job job{{head, {}, {}, {}}};
   const Array given = view(images);
   require((given.rank == 4 || given.rank == 5) && !std::count(given.shape, given.shape + given.rank, 0), "inputs");
   job.still = given.rank == 4;
@@ -188,7 +186,6 @@ py::object run(py::handle model, py::handle batch, py::handle images, py::handle
 }
 
 }  // namespace
+}  // namespace cola::conv
 
-void bind_conv(py::module_& module) { module.def("run_conv", run); }
-
-}  // namespace cola
+void cola::bind_conv(py::module_& module) { module.def("run_conv", conv::run_conv); }

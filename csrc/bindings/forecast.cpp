@@ -6,10 +6,9 @@
 #include "bindings/reading.h"
 #include "forecast/state.h"
 
-namespace cola {
+namespace cola::forecast {
 namespace {
 
-using namespace forecast;
 using Doubles = py::array_t<double, py::array::c_style | py::array::forcecast>;
 using Bytes = py::array_t<std::uint8_t, py::array::c_style>;
 
@@ -65,10 +64,10 @@ Doubles run_predict(py::handle buffer, py::handle sizes, Index seen, Index steps
 }
 
 }  // namespace
+}  // namespace cola::forecast
 
-void bind_forecast(py::module_& module) {
+void cola::bind_forecast(py::module_& module) {
+  using namespace forecast;
   module.def("forecast_update", run_update);
   module.def("forecast_predict", run_predict);
 }
-
-}  // namespace cola

@@ -44,7 +44,7 @@ void run_pooled(py::handle net, py::handle inputs, py::handle lengths, py::handl
   job.pools = floats(pools, "pools", {B, banks, kPools, U});
   require(all_below(job.sources, banks * U * kSources, 2 * R), "sources");
   require(all_below(job.lengths, B, T + 1), "lengths");
-  run_watched(threads, [&](auto isa, const Runtime& runtime, Watch& watch) { run<isa()>(job, runtime, watch); });
+  run_watched(threads, [&](auto isa, const Runtime& runtime, Watch& watch) { pooled::run<isa()>(job, runtime, watch); });
 }
 
 }  // namespace

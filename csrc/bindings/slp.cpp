@@ -6,10 +6,8 @@
 #include "bindings/reading.h"
 #include "slp/jobs.h"
 
-namespace cola {
+namespace cola::slp {
 namespace {
-
-using namespace slp;
 
 template <class Value>
 Value field(py::handle object, const char* name) {
@@ -171,10 +169,12 @@ void run_network(py::handle options, py::handle encoding, py::handle hidden, py:
                  batch,
                  field<double>(options, "weight_decay"),
                  samples};
-  job.scores = needed(scores, "scores", type, {count, K}), job.rates = optional(rates, "rates", type, {count, H + K});
+  job.scores = needed(scores, "scores", type, {count, K});
+  job.rates = optional(rates, "rates", type, {count, H + K});
   if (learning) {
     require(batch >= 1, "batch_size");
-    job.labels = read_ids(lesson[0], "labels", N, K), job.order = read_ids(lesson[1], "order", count, N);
+    job.labels = read_ids(lesson[0], "labels", N, K);
+    job.order = read_ids(lesson[1], "order", count, N);
     job.lr_scale = per_model(lesson[2], "lr_scale", 1, {(count + batch - 1) / batch})[0];
     require(job.lr_scale.type == Type::f64, "lr_scale");
     job.seen = needed(lesson[3], "seen", Type::i64, {});
@@ -215,8 +215,10 @@ void run_lif(double leak, bool backward, py::handle from, py::handle potentials,
 }
 
 }  // namespace
+}  // namespace cola::slp
 
-void bind_slp(py::module_& module) {
+void cola::bind_slp(py::module_& module) {
+  using namespace slp;
   module.def("slp_dense", run_dense);
   module.def("slp_small_spread", run_small);
   module.def("slp_small_gain", [](py::handle update, py::handle strengths, py::handle sigma) {
@@ -227,5 +229,3 @@ void bind_slp(py::module_& module) {
   module.def("slp_currents", run_currents);
   module.def("slp_lif", run_lif);
 }
-
-}  // namespace cola

@@ -60,8 +60,10 @@ struct Array {
   // The view with a new first axis, along which it repeats.
   Array repeated(Index count) const {
     Array whole{given, data, type, rank + 1, {count}};
-    for (int axis = 1; axis < kMaxRank; ++axis)
-      whole.shape[axis] = shape[axis - 1], whole.stride[axis] = stride[axis - 1];
+    for (int axis = 1; axis < kMaxRank; ++axis) {
+      whole.shape[axis] = shape[axis - 1];
+      whole.stride[axis] = stride[axis - 1];
+    }
     return whole;
   }
 

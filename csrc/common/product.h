@@ -30,6 +30,9 @@ Left<Real> transposed(Matrix<Real> m) {
   return {m.data, 1, m.stride};
 }
 
+// The tiles are many, and plain loops compile in half the time of `unroll`.
+#define COLA_UNROLL _Pragma("GCC unroll 16")
+
 namespace tiles {
 
 constexpr int most_rows(int vectors) { return vectors * 8 <= kRegisters / 2 ? 8 : 6; }
@@ -53,38 +56,43 @@ __attribute__((noinline)) void run(const Operands<Real>& operands, Index first, 
   const bool c_is_far = operands.mode == Mode::add && count * Rows > 512;  // part of weights that outgrow the cache
   for (Index row = first; count--; row += Rows) {
     Vec<Real> sum[chains][Rows][Vectors];
-    unroll<chains * Rows * Vectors>(
-        [&](auto i) COLA_LAMBDA { sum[i() / (Rows * Vectors)][i() / Vectors % Rows][i() % Vectors] = Vec<Real>{}; });
+    COLA_UNROLL for (int i = 0; i < chains * Rows; ++i) {
+      COLA_UNROLL for (int v = 0; v < Vectors; ++v) sum[i / Rows][i % Rows][v] = Vec<Real>{};
+    }
     const Real *a = operands.a.data + row * down, *b = operands.b.data;
     if (c_is_far) {
-      unroll<Rows * Vectors>([&](auto i) COLA_LAMBDA {
-        __builtin_prefetch(operands.c[row + Rows + i() / Vectors] + i() % Vectors * lanes);
-      });
+      COLA_UNROLL for (int r = 0; r < Rows; ++r) {
+        COLA_UNROLL for (int v = 0; v < Vectors; ++v) __builtin_prefetch(operands.c[row + Rows + r] + v * lanes);
+      }
     }
-    const auto step = [&](auto chain) COLA_LAMBDA {
+    const auto step = [&](int chain) COLA_LAMBDA {
       Vec<Real> right[Vectors];
-      unroll<Vectors>([&](auto v) COLA_LAMBDA { right[v()] = load(b + v() * lanes); });
-      unroll<Rows>([&](auto r) COLA_LAMBDA {
-        const Vec<Real> left = splat(a[r() * down]);
-        unroll<Vectors>([&](auto v) COLA_LAMBDA { sum[chain()][r()][v()] += left * right[v()]; });
-      });
-      a += across, b += b_stride;
+      COLA_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * lanes);
+      COLA_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec<Real> left = splat(a[r * down]);
+        COLA_UNROLL for (int v = 0; v < Vectors; ++v) sum[chain][r][v] += left * right[v];
+      }
+      a += across;
+      b += b_stride;
     };
-    for (Index k = operands.depth / chains; k; --k) unroll<chains>(step);
-    if (operands.depth % chains) unroll<1>(step);
+    for (Index k = operands.depth / chains; k; --k) {
+      step(0);
+      if constexpr (chains == 2) step(1);
+    }
+    if (operands.depth % chains) step(0);
 
     const Vec<Real> scale = splat(operands.scale);
     const auto finish = [&](auto combine) COLA_LAMBDA {
       Real* c = operands.c[row];
       const Index c_stride = operands.c.stride;
-      unroll<Rows>([&](auto r) COLA_LAMBDA {
-        unroll<Vectors>([&](auto v) COLA_LAMBDA {
-          Vec<Real> total = sum[0][r()][v()];
-          if constexpr (chains == 2) total += sum[1][r()][v()];
-          store(c + v() * lanes, combine(total, c + v() * lanes));
-        });
+      COLA_UNROLL for (int r = 0; r < Rows; ++r) {
+        COLA_UNROLL for (int v = 0; v < Vectors; ++v) {
+          Vec<Real> total = sum[0][r][v];
+          if constexpr (chains == 2) total += sum[1][r][v];
+          store(c + v * lanes, combine(total, c + v * lanes));
+        }
         c += c_stride;
-      });
+      }
     };
     if (operands.mode == Mode::assign) {
       finish([&](Vec<Real> total, const Real*) COLA_LAMBDA { return scale * total; });
@@ -165,7 +173,9 @@ void product(Left<Real> a, Matrix<Real> b, Matrix<Real> c, Index rows, Index col
     unroll<kTileVectors>([&](auto i) COLA_LAMBDA {
       if (vectors == i() + 1) tiles::run_column<decltype(i)::value + 1>(operands, rows);
     });
-    operands.b.data += vectors * kLanes<Real>, operands.c.data += vectors * kLanes<Real>, left -= vectors;
+    operands.b.data += vectors * kLanes<Real>;
+    operands.c.data += vectors * kLanes<Real>;
+    left -= vectors;
   }
 }
 
