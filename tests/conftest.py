@@ -43,6 +43,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.triton)
         if on_triton and TRITON.interpreted and item.get_closest_marker("long"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU: too many steps for Triton's interpreter"))
+        sample = item.get_closest_marker("interpreted_sample") if on_triton and TRITON.interpreted else None
+        if sample and not any(part in item.name for part in sample.args):
+            item.add_marker(pytest.mark.full)
         if on_triton and "compile" in item.originalname:
             item.add_marker(pytest.mark.full)  # tracing is slow, and does not look inside a back end
 

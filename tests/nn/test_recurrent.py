@@ -12,6 +12,8 @@ from tests.rnn_support import assert_all_close, both_passes, make_rnn, parts_of,
 from tests.support import assert_close, assert_unchanged, snapshot
 from tests.torch_cells import CELLS, unrolled
 
+pytestmark = pytest.mark.interpreted_sample("every_cell", "radlif-cola")
+
 
 def make(backend, cell, *sizes, **options):
     return make_rnn(backend, *(sizes or (3, 6)), kind=ck.Recurrent, cell=cell, dtype=torch.float64, **options)

@@ -16,6 +16,8 @@ from tests.rnn_support import as_state, assert_all_close, make_rnn, parts_of, tw
 from tests.support import assert_close
 from tests.torch_cells import CELLS
 
+pytestmark = pytest.mark.interpreted_sample("GRU", "RNN")
+
 LAYERS = {
     "GRU": {"kind": ck.GRU},
     "LSTM": {"kind": ck.LSTM, "batch_first": False, "bias": False},

@@ -12,6 +12,8 @@ from cola_kernels.cells import LIF, LRU
 from tests.support import assert_close, make_data
 from tests.torch_cells import CELLS, unrolled
 
+pytestmark = pytest.mark.interpreted_sample("feed-forward", "lru-5")
+
 
 def learning(net, name):
     """The weight that learns, which under Adam is ahead of the average."""

@@ -36,6 +36,8 @@ from tests.support import (
 )
 from tests.torch_cells import CELLS
 
+pytestmark = pytest.mark.interpreted_sample("lstm, tokens", "spikes", "gru-eprop", "divergence")
+
 ALL_MASKS = {"lengths": True, "resets": True, "gaps": True, "weights": True, "lr": True}
 DOUBLE = {"dtype": torch.float64}
 rules = pytest.mark.parametrize("rule", ["bptt", "eprop"])

@@ -94,7 +94,9 @@ class OwnCell(Dropin):
         return loss
 
 
-models = pytest.mark.parametrize("kind", [Dropin, Exact, Gated, Streamed, Online, Many, OwnCell])
+models = pytest.mark.parametrize(
+    "kind", [Dropin, Exact, pytest.param(Gated, marks=pytest.mark.full), Streamed, Online, Many, OwnCell]
+)
 
 
 @pytest.fixture(autouse=True)
