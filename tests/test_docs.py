@@ -46,7 +46,9 @@ def test_the_drop_in_example_learns_digits(monkeypatch, capsys):
     assert [float(score) > 89 for score in re.findall(r"([\d.]+)%", capsys.readouterr().out)] == [True] * 3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/online-rnn.md", "docs/rnn.md", "docs/cells.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/online-rnn.md", "docs/rnn.md", "docs/cells.md", "docs/forecaster.md"]
+)
 def test_the_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

@@ -57,6 +57,7 @@ INDEXES = {
     "quarters": pd.period_range("2001", periods=100, freq="Q"),
     "business days": pd.DatetimeIndex(pd.bdate_range("2024", periods=100).values),
     "dates": pd.Index(pd.date_range("2024", periods=100).date),
+    "text": pd.Index(HOURS.astype(str)),
     "durations": pd.to_timedelta(np.arange(100) * 250, "ns"),
 }
 

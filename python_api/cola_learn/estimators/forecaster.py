@@ -23,7 +23,8 @@ MOST_LR = 100
 MOST_LAGS = 1000
 MOST_HIDDEN = 2048
 MOST_CHANNELS = 4096
-MOST_FORECASTS = 2**21  # steps times channels in one call of `predict`
+MOST_HORIZON = 2**18
+MOST_FORECASTS = 2**22  # steps times channels in one call of `predict`
 BLOCK_WORK = 2**27  # multiplications in one call of the kernel: few enough for Ctrl-C to be prompt
 
 # The deviations of the net's weights. Its state carries the past, so older changes enter more and more faintly.
@@ -221,7 +222,8 @@ class Forecaster(BaseEstimator):
         if state is None:
             raise NotFittedError("this Forecaster has seen no data; call partial_fit, update or fit first")
         self._check_settings()
-        steps, future = check_size("horizon", horizon, MOST_FORECASTS // state.sizes.channels), None
+        future = None
+        steps = check_size("horizon", horizon, min(MOST_HORIZON, MOST_FORECASTS // state.sizes.channels))
         if X is not None:
             outside = self._read_outside(X, steps)
             if outside.times is not None and self._clock.place("X", outside.times)[0][-1] != steps - 1:

@@ -1,5 +1,6 @@
 """Reads y or X as people have them: numbers, arrays, data frames, and single rows with names."""
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cola_learn.estimators.common import check_range, numbers
+
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d|$)")
 
 
 class Table(NamedTuple):
@@ -98,6 +101,8 @@ def _as_times(index: Any, pandas: Any) -> Any:
         return index
     if index.dtype.kind == "M" or index.inferred_type in ("date", "datetime"):
         return pandas.DatetimeIndex(pandas.to_datetime(index, utc=True))
+    if index.inferred_type == "string" and len(index) and _ISO_DATE.match(str(index[0])):
+        return pandas.to_datetime(index, format="ISO8601", utc=True)
     return None
 
 
