@@ -93,6 +93,30 @@ def choose(at: tl.tensor, new: tl.tuple, old: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def centre(
+    h_prev: tl.tensor,
+    u: tl.tensor,
+    r: tl.tensor,
+    scored: tl.tensor,
+    averages: Averages,
+    L: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tuple:
+    """Returns the centred h_prev and u, and this program's share of the powers |z|^2 and |r|^2 and of z . centre.
+
+    Each unit carries an equal part of the inputs' sums, which saves them a sum over the warps of their own.
+    """
+    z_h, z_u = h_prev if L.recurrent else tl.zeros_like(h_prev), u.to(r.dtype)
+    if L.centred:
+        z_h, z_u = z_h - averages.centre_h[:, None], z_u - averages.centre_u[:, None]
+    u_power, u_offset = tl.split(tl.sum(tl.join(z_u * z_u, z_u * averages.centre_u[:, None]), 0))
+    power = z_h * z_h + u_power[None, :] * (1 / (P.units * P.parts))
+    powers = tl.sum(tl.sum(tl.join(power * scored[None, :], r * r * scored[None, :]), 1), 0)
+    offset = tl.sum(z_h * averages.centre_h[:, None], 0) + u_offset * (1 / P.parts)
+    return z_h, z_u, powers, offset if L.centred else tl.zeros_like(scored)
+
+
+@triton.jit
 def update(
     W: Weights,
     averages: Averages,
@@ -108,7 +132,7 @@ def update(
     L: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """The layer's outer products with z, which is the centred h_prev, u and 1. Returns W and the signal's averages."""
+    """The layer's outer products with z, which is the centred h_prev, u and 1."""
     n = tl.where(ratio > 0, tally.n, 0.0)
     hh: tl.tuple = ()
     xh: tl.tuple = ()
@@ -123,7 +147,8 @@ def update(
         b += (descend(W.b[gate], move.shrink, move.size, bias_change),)
         diagonal = None if L.cell.entry.self_connections or gate > 0 else tl.where(n > 0, units, -1)
         hh += held.update_recurrent(W, gate, gradient.recurrent[gate], z[0], move, diagonal, C, P)
-    return Weights(hh, xh, b, W.readout), signal
+    norms, power, _, centre_h, centre_u = averages
+    return Weights(hh, xh, b, W.readout), Averages(norms, power, signal, centre_h, centre_u)
 
 
 @triton.jit(do_not_specialize=["first_model", "M", "first", "steps", "patience"])
@@ -154,7 +179,7 @@ def run_steps(
     real = (units < L.units)[:, None]
     last = part == P.parts - 1  # stores what all programs have in common
 
-    W = held.load_weights(held.weight_places(layer, readout, units, True, C, L, P))
+    W = held.load_weights(held.weight_places(layer, readout, part, 0, C, L, P))
     settings, ratio = rule.load_settings(layer.settings), tl.load(layer.ratio)
     constants = layout.load_rows(layer.constants + units[:, None], real, CELL.constants, C)
     gain = learning.load_clipped_gain(layer.stats + units, units < L.units, settings, C)
@@ -182,7 +207,6 @@ def run_steps(
 
         h_prev = planes[0] if P.parts == 1 else shared.h + slot_of(m, t - 1) * (P.rows * P.columns)
         unit = forward(W, planes, h_prev, u, keep, constants, C, CELL, P)
-        z_h = planes[0] - averages.centre_h[:, None] if L.centred else planes[0]
         planes = choose(real & live[None, :] if C.ragged else real, unit.after, planes)
         traced = settings.readout_decay * r + (1 - settings.readout_decay) * planes[0]
         r = planes[0] if not C.trace else tl.where(live[None, :], traced, r) if C.ragged else traced
@@ -190,8 +214,7 @@ def run_steps(
         if C.activity:
             layout.record(work, result_rows * C.W + units[:, None], real, planes, live, L)
         o = held.readout_product(W.readout[0], r, C, P)
-        powers = tl.sum(tl.sum(tl.join(z_h * z_h * scored[None, :], r * r * scored[None, :]), 1), 0)
-        offset = tl.sum(z_h * averages.centre_h[:, None], 0) if L.centred else tl.zeros_like(w)
+        z_h, z_u, powers, offset = centre(unit.before[0], u, r, scored, averages, L, P)
 
         if P.parts > 1:
             if SEND:
@@ -235,39 +258,31 @@ def run_steps(
                     by_u = product(tl.trans(W.xh[gate]), gradient.x[gate], C.backward, by_u)
                 tl.store(work.input_grad + result_rows * C.D + k, by_u, k < C.D)
 
-            z_u, centre_h, centre_u = u.to(w.dtype), averages.centre_h, averages.centre_u
-            if L.centred > L.recurrent:
-                z_u -= centre_u[:, None]
-                offset += tl.sum(z_u * centre_u[:, None], 0)
-            h_power, post = tl.split(powers)
-            pre = tl.sum(z_u * z_u * scored[None, :]) + (h_power + n if L.recurrent else n)
-            norms, share = learning.move_norms(averages.norms, error_power, post + tally.n, tally, settings, C)
+            pre, post = tl.split(powers)
+            pre, post, centre_h, centre_u = pre + n, post + tally.n, averages.centre_h, averages.centre_u
+            norms, share = learning.move_norms(averages.norms, error_power, post, tally, settings, C)
             if L.centred and share > 0:
-                if L.recurrent:
-                    centre_h = learning.move_centre(centre_h, tl.sum(z_h * scored[None, :], 1), n, share)
+                centre_h = learning.move_centre(centre_h, tl.sum(z_h * scored[None, :], 1), n, share)
                 if not L.tokens:
                     centre_u = learning.move_centre(centre_u, tl.sum(z_u * scored[None, :], 1), n, share)
             averages = Averages(norms, average(averages.power, pre, n), averages.signal, centre_h, centre_u)
 
             # Triton lays a chain of products over the warps to suit the last one. W_xh's is wider than high in the
             # split path, so coming after W_hy's it spreads the rows over the warps, which otherwise each repeat them.
-            move = step_of(
-                norms, (norms.readout, post + tally.n), norms.error, settings.readout_lr_ratio, tally, settings, C, True
-            )
+            power = norms.readout, post
+            move = step_of(norms, power, norms.error, settings.readout_lr_ratio, tally, settings, C, True)
             W_hy = descend(W.readout[0], move.shrink, move.size, product(r, tl.trans(e), C.backward))
             W = Weights(W.hh, W.xh, W.b, (W_hy, W.readout[1] - move.size * tl.sum(e, 1)))
             z = z_h if P.parts == 1 else shared.z + slot * (P.rows * P.columns), z_u, 1 - offset
-            W, signal = update(W, averages, gradient, z, pre, w, ratio, tally, settings, units, C, L, P)
-            averages = Averages(norms, averages.power, signal, centre_h, centre_u)
+            W, averages = update(W, averages, gradient, z, pre, w, ratio, tally, settings, units, C, L, P)
             if C.normalized and share > 0:
-                # t >> 31 is 0, but the compiler cannot tell. Otherwise these addresses would hold registers throughout.
-                held.store_weights(held.weight_places(layer, readout, units + (t >> 31), last, C, L, P), W, share, C)
+                held.take_snapshot(layer, readout, W, part, t >> 31, share, C, L, P)
             prev = rule.Signal(*choose(live[None, :], now, prev)) if C.ragged else now
         was_scored = tl.where(live, scored, was_scored) if C.ragged else scored
         u, keep = u_next, keep_next
         t += 1
 
-    units, rows = units + (t >> 31), rows + (t >> 31)
+    units, rows = units + (t >> 31), rows + (t >> 31)  # as in `weight_places`
     tl.debug_barrier()
     state = layer.state + rows.to(tl.int64)[None, :] * C.W + units[:, None]
     mask = (units < L.units)[:, None] & moved[None, :]
@@ -275,7 +290,7 @@ def run_steps(
     tl.store(state + C.R * C.W * PLANE_R, r, mask)
     layout.store_signal(state, mask, prev, ratio > 0 if C.learn else False, was_scored[None, :], C)
     if C.learn:
-        held.store_weights(held.weight_places(layer, readout, units, last, C, L, P), W, None, C)
+        held.store_weights(held.weight_places(layer, readout, part, t >> 31, C, L, P), W, last)
         rule.store_gain(layer.stats + units, C.W, units < tl.where(ratio > 0, L.units, 0), gain)
         if C.normalized:
             store_averages(layer, units, averages, last, C, L)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from cola_kernels.gpu.common.tiles import product
+from cola_kernels.gpu.common.tiles import INTERPRETED, product, span
 from cola_kernels.gpu.losses import output_at
 from cola_kernels.gpu.online.layout import Buffers
 from cola_kernels.gpu.online.learning import Step, descend, snapshot
@@ -38,27 +38,33 @@ def columns_of(CHUNK: tl.constexpr, P: tl.constexpr) -> tl.tensor:
 def weight_places(
     layer: Buffers,
     readout: Buffers,
-    units: tl.tensor,
-    b_y: tl.tensor,
+    part: tl.tensor,
+    zero: tl.tensor,
     C: tl.constexpr,
     L: tl.constexpr,
     P: tl.constexpr,
 ) -> Weights:
-    """The pointers and the mask of each tile. The readout's bias is masked out unless `b_y` is true."""
-    k, outs, real = tl.arange(0, C.input_width)[None, :], tl.arange(0, P.outs), units < L.units
+    """The pointers and the mask of each tile. `zero` is a 0 that the compiler cannot know before this call, so that
+    the addresses do not hold registers through the time loop."""
+    units, k, outs = (
+        span(part, P.units) + zero,
+        tl.arange(0, C.input_width)[None, :] + zero,
+        tl.arange(0, P.outs) + zero,
+    )
+    real = units < L.units
     hh: tl.tuple = ()
     xh: tl.tuple = ()
     b: tl.tuple = ()
     for gate in tl.static_range(tl.constexpr(L.cell.entry.gates)):
         at = layer.weight + gate * L.units + units
         for chunk in tl.static_range(tl.constexpr(P.chunks)):
-            columns = columns_of(chunk, P)
+            columns = columns_of(chunk, P) + zero
             hh += ((at[:, None] + columns * L.columns, real[:, None] & (columns < L.units)),)
         xh += ((at[:, None] + (k + L.recurrent) * L.columns, real[:, None] & (k < L.inputs)),)
         b += ((at + (L.recurrent + L.inputs) * L.columns, real),)
     at = readout.weight + output_at(outs, C) * (L.units + 1)
     hy = at[None, :] + units[:, None], real[:, None] & (outs < C.K)[None, :]
-    return Weights(hh, xh, b, (hy, (at + L.units, outs < tl.where(b_y, C.K, 0))))
+    return Weights(hh, xh, b, (hy, (at + L.units, outs < C.K)))
 
 
 @triton.jit
@@ -67,16 +73,59 @@ def load_weights(places: Weights) -> Weights:
 
 
 @triton.jit
-def store_weights(places: Weights, W: Weights, share: tl.tensor, C: tl.constexpr) -> None:
-    """Given a share, this moves their average instead."""
+def store_weights(places: Weights, W: Weights, last: tl.tensor) -> None:
+    """Only the `last` program stores b_y. tl.store would first rearrange each tile through shared memory, for which the
+    time loop has no registers to spare."""
+    STORE: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.f32 [$1], $2; mov.b32 $0, 0;}"
     tl.debug_barrier()
     for part in tl.static_range(len(W)):
-        for tile in tl.static_range(len(W[part])):
-            at, mask = places[part][tile]
-            if share is None:
-                tl.store(at, W[part][tile], mask)
+        for index in tl.static_range(len(W[part])):
+            at, mask, tile = places[part][index][0], places[part][index][1], W[part][index]
+            if part == len(W) - 1 and index == 1:
+                mask = tl.where(last, mask, False)
+            if INTERPRETED or tile.dtype != tl.float32:
+                tl.store(at, tile, mask)
             else:
-                snapshot(at, mask, W[part][tile], share, C)
+                tl.inline_asm_elementwise(
+                    STORE, "=r,l,f,r", [at.to(tl.int64), tile, mask.to(tl.int32)], tl.int32, False, 1
+                )
+    tl.debug_barrier()
+
+
+@triton.jit
+def snapshot_stored(
+    at: tl.tensor, real: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr, share: tl.tensor, C: tl.constexpr
+) -> None:
+    """Of the COUNT weights that start at each pointer, STRIDE apart. It takes a few at a time, to spare registers."""
+    EACH: tl.constexpr = 2048 // at.shape[0]
+    start = (share < 0).to(tl.int32)  # a 0 like that of `weight_places`
+    while start < COUNT:
+        k = start + tl.arange(0, EACH)[None, :]
+        places, mask = at[:, None] + k * STRIDE, real[:, None] & (k < COUNT)
+        snapshot(places, mask, tl.load(places, mask, 0.0), share, C)
+        start += EACH
+
+
+@triton.jit
+def take_snapshot(
+    layer: Buffers,
+    readout: Buffers,
+    W: Weights,
+    part: tl.tensor,
+    zero: tl.tensor,
+    share: tl.tensor,
+    C: tl.constexpr,
+    L: tl.constexpr,
+    P: tl.constexpr,
+) -> None:
+    places, units = weight_places(layer, readout, part, zero, C, L, P), span(part, P.units) + zero
+    store_weights(places, W, part == P.parts - 1)
+    for gate in tl.static_range(len(W.b)):
+        at = layer.weight + gate * L.units + units
+        snapshot_stored(at, units < L.units, L.recurrent + L.inputs + 1, L.columns, share, C)
+    snapshot_stored(readout.weight + units, units < L.units, C.K, L.units + 1, share, C)
+    if part == P.parts - 1:
+        snapshot(places.readout[1][0], places.readout[1][1], W.readout[1], share, C)
 
 
 @triton.jit
