@@ -14,6 +14,7 @@ import torch
 import triton
 
 import cola_kernels as ck
+from cola_kernels.gpu.common import tiles
 from cola_kernels.gpu.online import table
 from tests.gpu.stand_in.driver import gpu_of
 from tests.rnn_support import both_passes
@@ -37,13 +38,30 @@ def usage(kernel):
     return Usage(kernel.name, 32 * kernel.metadata.num_warps, int(registers), int(stack), kernel.metadata.shared)
 
 
+def paths_of(B, H, D=28, K=10, *, cell="tanh", precision="tf32", **changes):
+    """The paths that the table gives a call of a net with default settings, on an H100."""
+    net = ck.OnlineRNN(D, H, K, cell=cell, device="meta")
+    usual = {
+        "itemsize": 4,
+        "learn": True,
+        "input_grad": False,
+        "deterministic": False,
+        "processors": 132,
+        "hopper": True,
+    }
+    narrow = (tiles.PRECISIONS.index(precision),) * 2
+    return table.eligible(
+        table.Problem(net.design, B, precision=narrow, trace=net.readout_decay > 0, **usual | changes)
+    )
+
+
 @contextmanager
-def forcing(path, **tiles):
+def forcing(path, **sizes):
     """Sends every call down one path, whatever the table says."""
     usual = table.TILES[path]
     with (
         mock.patch.object(table, "eligible", lambda problem: [path]),
-        mock.patch.dict(table.TILES, {path: lambda problem: usual(problem)._replace(**tiles)}),
+        mock.patch.dict(table.TILES, {path: lambda problem: usual(problem)._replace(**sizes)}),
     ):
         yield
 

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from cola_kernels.gpu.online import table
+from cola_kernels.cells import LIF, Tanh
 from tests.gpu import offline
+from tests.gpu.offline import paths_of
 
 KIB = 1024
 # A multiprocessor's L1 cache, of which shared memory is a part, and the most shared memory for one program.
@@ -30,28 +31,38 @@ def cases(rows, usual, capabilities=(80, 90)):
             yield pytest.param(capability, *row, marks=marks, id="-".join(map(str, (capability, *row))))
 
 
-def entries_of(**tables):
-    return [(path, *key, sizes) for path in tables for key, largest in tables[path].items() for sizes in largest]
-
-
-ENTRIES = entries_of(single=table.SINGLE, split=table.SPLIT)
-HOPPER_ENTRIES = entries_of(single=table.SINGLE_ON_HOPPER, split=table.SPLIT_ON_HOPPER)
-USUAL_ENTRIES = [
-    (90, "single", "tf32", "plain", (16, 128, 32, 16)),
-    (80, "single", "bf16", "heavy", table.SINGLE["bf16", "heavy"][0]),
-    (90, "split", "tf32", "plain", (64, 512, 64, 64)),
-    (80, "split", "fp32", "heavy", table.SPLIT["fp32", "heavy"][0]),
+# Close to the most registers that the table allows: the target, path, precision, cell, sizes B, H, D, K, and the call.
+LARGEST = [
+    (90, "single", "tf32", "radlif", (16, 128, 32, 16), "learn"),
+    (80, "split", "tf32", "radlif", (64, 256, 64, 32), "learn"),
+    (80, "single", "tf32", "tanh", (16, 128, 64, 32), "learn"),
+    (80, "single", "fp16", "tanh", (32, 64, 32, 16), "learn"),
+    (80, "single", "tf32", "radlif", (16, 64, 64, 32), "input_grad"),
+    (80, "single", "fp32", "tanh", (16, 64, 32, 16), "input_grad"),
+    (80, "single", "tf32", "radlif", (16, 128, 64, 64), "record"),
+    (90, "single", "bf16", "tanh", (16, 128, 64, 64), "learn"),
+    (90, "single", "tf32", "gru", (16, 64, 32, 16), "record"),
+    (80, "split", "bf16", "tanh", (16, 1024, 128, 128), "learn"),
+    (80, "split", "tf32", "egru", (64, 128, 32, 16), "learn"),
+    (80, "split", "tf32", "radlif", (32, 512, 128, 32), "learn"),
+    (80, "split", "fp32", "tanh", (16, 512, 64, 16), "learn"),
+    (80, "split", "tf32", "lstm", (64, 256, 32, 16), "record"),
+    (90, "split", "tf32", "tanh", (16, 2048, 32, 16), "learn"),
+    (90, "split", "tf32", "tanh", (64, 512, 64, 64), "learn"),
+    (90, "split", "fp16", "tanh", (64, 128, 128, 128), "learn"),
+    (90, "split", "tf32", "tanh", (128, 128, 32, 16), "learn"),
+    (90, "split", "tf32", "egru", (16, 512, 64, 16), "learn"),
 ]
 
 
 @pytest.mark.parametrize(
-    ("capability", "path", "precision", "load", "sizes"),
-    [*cases(ENTRIES, USUAL_ENTRIES), *cases(HOPPER_ENTRIES, USUAL_ENTRIES, [90])],
+    ("capability", "path", "precision", "cell", "sizes", "call"),
+    [pytest.param(*row, marks=pytest.mark.full if index > 1 else ()) for index, row in enumerate(LARGEST)],
 )
-def test_an_entry_of_the_table(compiler, capability, path, precision, load, sizes):
-    options = {} if load == "plain" else {"cell": "radlif"}
-    extras = {"learn": load != "inference", "input_grad": (path, load) == ("single", "heavy")}
-    usages = compiler(offline.online_call, capability, sizes, precision, options, path=path, **extras)
+def test_the_largest_resident_programs(compiler, capability, path, precision, cell, sizes, call):
+    extras = {"learn": call != "record", "input_grad": call == "input_grad"}
+    assert path in paths_of(*sizes, cell=cell, precision=precision, hopper=capability == 90, **extras)
+    usages = compiler(offline.online_call, capability, sizes, precision, {"cell": cell}, path=path, **extras)
     assert "run_steps" in [usage.name for usage in usages]
     assert_within_budget(usages, capability)
 
@@ -60,8 +71,8 @@ def test_an_entry_of_the_table(compiler, capability, path, precision, load, size
 SMALL = {
     "ones": ("single", (1, 1, 1, 1), "tf32", {"loss": "mse", "update": "sgd"}),
     "tokens": ("single", (5, 20, 11, 4), "bf16", {"tokens": True, "cell": "rlif"}),
-    "exact": ("single", (3, 9, 4, 3), "fp32", {}),
-    "float64": ("single", (5, 20, 11, 4), "fp64", {"cell": "radlif", "loss": "mse"}),
+    "exact": ("single", (3, 9, 4, 3), "fp32", {"loss": "gaussian", "cell": Tanh(recurrent=False)}),
+    "float64": ("single", (5, 20, 11, 4), "fp64", {"cell": "egru", "loss": "bce"}),
     "two parts": ("split", (1, 17, 1, 1), "tf32", {"loss": "mse", "update": "sgd"}),
     "two parts in float64": ("split", (5, 20, 11, 4), "fp64", {"cell": "radlif", "tokens": True}),
 }
@@ -77,10 +88,10 @@ def test_the_smallest_sizes(compiler, capability, name):
 
 
 TILED = {
-    "stack": ((200, 3000, 500, 10), {"num_layers": 3, "cell": "radlif"}),
+    "stack": ((200, 3000, 500, 10), {"cell": ["lru", "radlif", "egru"]}),
     "text": ((16, 512, 5000, 5000), {"tokens": True}),
     "ones": ((1, 1, 1, 1), {"loss": "mse", "update": "sgd"}),
-    "regression": ((32, 300, 300, 64), {"loss": "mse", "cell": "rlif"}),
+    "regression": ((32, 300, 300, 64), {"loss": "gaussian", "cell": LIF(rate_penalty=0.1)}),
 }
 TILED_CASES = [(name, precision) for name in TILED for precision in ("tf32", "fp64")]
 TILED_CASES += [("regression", precision) for precision in ("bf16", "fp16", "fp32")]
@@ -91,7 +102,7 @@ def test_the_tiled_path(compiler, capability, name, precision):
     sizes, options = TILED[name]
     call = offline.online_call, capability, sizes, precision, options
     learning = compiler(*call, path="tiled", input_grad="tokens" not in options)
-    assert {"forward", "readout", "signal", "update"} <= {usage.name for usage in learning}
+    assert {"forward", "read_out", "signal", "update"} <= {usage.name for usage in learning}
     assert_within_budget(learning + compiler(*call, path="tiled", learn=False), capability)
 
 

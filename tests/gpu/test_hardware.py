@@ -11,6 +11,8 @@ import torch
 
 import cola_kernels as ck
 from cola_kernels.gpu.common import runtime
+from cola_kernels.ops.online.call import Request, execute
+from cola_kernels.spec.online import Batch
 from tests.rnn_support import assert_all_close, both_passes, make_rnn, twin
 from tests.support import TRITON, assert_close, assert_matches_reference, make_data, oracle_of, snapshot
 
@@ -92,9 +94,9 @@ def test_more_rows_than_a_second_grid_axis_holds():
 @pytest.mark.parametrize("num_layers", [1, 2], ids=["single", "tiled"])
 def test_more_models_than_a_second_grid_axis_holds(num_layers):
     net = TRITON.net(1, 2, 2, num_layers=num_layers)
-    batch = ck.job.Batch(TRITON.tensor(torch.randn(2, 1, 1)))
-    request, models = ck.ops.online.Request("triton", False, True), [net.model()] * size(66_000, 2)
-    outputs = ck.ops.online.execute(net.design, models, batch, request)[0].outputs
+    batch = Batch(TRITON.tensor(torch.randn(2, 1, 1)))
+    request, models = Request("triton", False, True), [net.model()] * size(66_000, 2)
+    outputs = execute(net.design, models, batch, request)[0].outputs
     assert_close(outputs[-1], net(batch.inputs)[0], 1e-6)
 
 

@@ -1,13 +1,16 @@
-"""The paths that can take a call, and their tile sizes."""
+"""The paths that can take a call, chosen by the registers that it needs, and their tile sizes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from cola_kernels.gpu.common.runtime import chunk, count, padded
-from cola_kernels.gpu.common.tiles import EXACT, PRECISIONS
+from cola_kernels.gpu.common.tiles import EXACT
 from cola_kernels.spec.design import Design
 
-MOST_REGISTERS = {"bf16": 210, "fp16": 210, "tf32": 210, "fp32": 140}
+# A thread has 255 registers, and spills the rest. Within these limits a program's spills and shared memory together fit
+# the L1 cache, which is larger on sm_90.
+MOST_REGISTERS, MOST_REGISTERS_ON_HOPPER, MOST_REGISTERS_OF_FEW_WARPS = 380, 445, 480
+MOST_FEATURES = 128
 SPLIT_UNITS = 16
 # Above this many bytes of partial outputs for each program to read, they are summed by atomics.
 MOST_PARTIAL_BYTES = 32 * 1024
@@ -101,22 +104,38 @@ TILES: dict[str, Callable[[Problem], Resident | Tiled]] = {"single": single, "sp
 
 
 def footprint(problem: Problem, P: Resident) -> float:
-    """An estimate of the registers that each thread of a resident program needs."""
-    cell = problem.design.layers[0].cell
-    weights = P.units * (cell.gates * (P.columns * cell.has_recurrence + P.input_width) + P.outs)
-    tiles = 4 + cell.gates + len(cell.state) + 1 + problem.trace
-    return (weights + P.rows * (P.units * tiles + 4 * (P.input_width + P.outs))) / (32 * P.warps)
+    """The registers that a thread of a resident program needs, spilled ones included, with every optional argument.
+
+    The coefficients are fitted to the compiler's output, to within about 35 registers, for D and K up to MOST_FEATURES.
+    """
+    cell, threads, exact = problem.design.layers[0].cell, 32 * P.warps, problem.precision[0] == EXACT
+    columns = P.columns if cell.has_recurrence else 0
+    weights = P.units * (cell.gates * (columns + P.input_width) + P.outs) / threads
+    tiles = 1 + len(cell.state)
+    if problem.learn:  # the last signal, the readout's trace and the gradient by the sums
+        tiles += 3 + problem.trace + cell.gates * (2 if cell.separate_sums else 1)
+    activity, inputs, outputs, h = (
+        P.rows * size / threads for size in (P.units * tiles, P.input_width, P.outs, columns)
+    )
+    if P.parts == 1:
+        return 83 + 1.05 * weights + 2.8 * activity + 8 * inputs + 10 * outputs + exact * 2 * P.columns
+    return 188 + 1.3 * weights + 1.4 * activity + 4.5 * inputs + outputs + (2.5 if exact else 0.4) * h
+
+
+def _fits(problem: Problem, P: Resident) -> bool:
+    most = (
+        MOST_REGISTERS_OF_FEW_WARPS if P.warps < 8 else MOST_REGISTERS_ON_HOPPER if problem.hopper else MOST_REGISTERS
+    )
+    return P.warps <= 8 and max(P.input_width, P.outs) <= MOST_FEATURES and footprint(problem, P) <= most
 
 
 def eligible(problem: Problem) -> list[str]:
     """The paths that can take a problem, with the likely fastest first."""
-    layers, paths = problem.design.layers, []
-    if len(layers) == 1 and layers[0].cell.outputs == 1 and problem.itemsize == 4:
-        most = MOST_REGISTERS[PRECISIONS[problem.precision[0]]]
-        if layers[0].units <= 128 and footprint(problem, single(problem)) <= most:
-            paths.append("single")
-        P = split(problem)
-        possible = 1 < P.parts <= problem.processors and not (P.atomic and problem.deterministic)
-        if possible and not problem.input_grad and footprint(problem, P) <= most:
-            paths.append("split")
+    layers, P = problem.design.layers, split(problem)
+    if len(layers) > 1 or layers[0].cell.outputs > 1 or problem.itemsize > 4:
+        return ["tiled"]
+    paths = ["single"] if _fits(problem, single(problem)) else []
+    possible = 1 < P.parts <= problem.processors and not (P.atomic and problem.deterministic)
+    if possible and not problem.input_grad and _fits(problem, P):
+        paths.append("split")
     return [*paths, "tiled"]

@@ -10,27 +10,32 @@ from triton.runtime.errors import OutOfResources
 
 import cola_kernels as ck
 from cola_kernels.gpu.common import runtime
-from cola_kernels.gpu.common.tiles import TF32
-from cola_kernels.gpu.online import call, paths, table
+from cola_kernels.gpu.online import call, paths
+from tests.gpu.offline import paths_of
 from tests.support import TRITON, assert_matches_reference, assert_unchanged, make_data, snapshot
 
 
-def path_of(B, H, D=28, K=10, *, layers=1, cell="tanh", **changes):
-    design = ck.OnlineRNN(D, H, K, cell=cell, num_layers=layers, device="meta").design
-    problem = table.Problem(design, B, 4, (TF32.value,) * 2, True, False, False, False, 132, True)._replace(**changes)
-    return table.eligible(problem)[0]
+def path_of(*sizes, **changes):
+    return paths_of(*sizes, **changes)[0]
 
 
 def test_the_table_has_a_path_for_every_size():
     assert [path_of(1, 1), path_of(16, 128), path_of(10**6, 128, learn=False)] == ["single"] * 3
     assert [path_of(64, 128), path_of(16, 129), path_of(16, 2048)] == ["split"] * 3
-    assert [path_of(16, 2049), path_of(10**6, 8), path_of(1, 8, D=10**6), path_of(1, 8, layers=2)] == ["tiled"] * 4
+    assert [path_of(16, 2049), path_of(10**6, 8), path_of(1, 8, D=10**6), path_of(1, 8, K=1000)] == ["tiled"] * 4
+    assert [path_of(1, 8, cell=["tanh", "tanh"]), path_of(1, 8, cell="lru")] == ["tiled"] * 2
+
+
+@pytest.mark.parametrize("cell", ["tanh", "rlif", "radlif", "egru"])
+@pytest.mark.parametrize("hopper", [False, True])
+def test_the_manuals_first_net_is_one_launch_with_any_cell(cell, hopper):
+    assert path_of(64, 128, cell=cell, hopper=hopper) == "split"
 
 
 def test_the_split_path_needs_room_and_an_order_that_may_vary():
     assert path_of(64, 512) == path_of(16, 512, deterministic=True) == "split"
     assert path_of(64, 512, processors=31) == "tiled"
-    assert path_of(64, 512, deterministic=True) == "tiled"
+    assert path_of(64, 512, deterministic=True) == path_of(16, 2048, hopper=False) == "tiled"
 
 
 def test_all_steps_of_all_members_are_one_launch():
