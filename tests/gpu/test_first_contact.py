@@ -29,3 +29,9 @@ def test_a_graph_holds_the_first_calls_launches_without_a_capture(compiler, kind
     assert len(nodes) >= 3
     assert nodes == launches
     assert replays == 2
+
+
+def test_the_check_reports_each_path_that_fails(compiler):
+    rows, machine = compiler(first_contact.check_rows, 90, ["OnlineRNN, B = 64, H = 128"])
+    assert [(row.path, row.status) for row in rows] == [("steps, split", "FAILED"), ("steps, tiled", "FAILED")]
+    assert machine["architecture"] == "sm_90"

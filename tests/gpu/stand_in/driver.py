@@ -19,7 +19,7 @@ from triton.backends import nvidia
 from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import CompiledKernel
 
-from cola_kernels.gpu.common import graph, runtime
+from cola_kernels.gpu.common import graph, replay, runtime
 from cola_kernels.ops import backends
 
 KIB = 1024
@@ -107,6 +107,8 @@ def gpu_of(capability):
         mock.patch.object(backends, "obstacle", lambda device: None if device.type == "cpu" else obstacle(device)),
         mock.patch.object(runtime, "on_device", lambda device: nullcontext()),
         mock.patch.object(runtime, "is_hopper", lambda device: capability == 90),
+        mock.patch.dict(replay._kept, clear=True),
+        mock.patch.object(replay.Captures, "run", lambda _, work, form: work(form)),
         runtime.recording() as gpu.expected,
     ):
         yield gpu

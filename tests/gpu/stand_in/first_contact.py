@@ -1,6 +1,7 @@
 """A user's first calls on a GPU, with both stand-ins. They need a process without TRITON_INTERPRET."""
 
 import copy
+import math
 import warnings
 from contextlib import contextmanager
 from unittest import mock
@@ -8,8 +9,8 @@ from unittest import mock
 import torch
 
 import cola_kernels as ck
-from cola_kernels.gpu.common import replay
 from cola_kernels.ops.paths import trial, verdicts
+from cola_learn.checks import correctness
 from cola_learn.checks.cases import CASES, use
 from tests.gpu.stand_in import driver
 from tests.gpu.stand_in.tensors import pretending
@@ -51,9 +52,16 @@ def replayed_steps(kind):
         layer = ck.RNN(2, 130, backend="triton").requires_grad_(False)
     else:
         layer = ck.OnlineRNN(2, 4, 2, num_layers=2, backend="triton")
-    with driver.gpu_of(90) as gpu, mock.patch.dict(replay._kept, clear=True):
+    with driver.gpu_of(90) as gpu:
         before = driver.graph_launches()
         for _ in range(3):
             layer(torch.zeros(3, 1, 2))
     steps = [launch for launch in gpu.launches if launch.name in {node.name for node in gpu.nodes}]
     return steps, gpu.nodes, driver.graph_launches() - before
+
+
+def check_rows(capability, names):
+    """The rows of `cola-kernels check`, for some of its cases."""
+    cases = [case for case in CASES if case.name in names]
+    with fresh_gpu(capability) as (device, _), mock.patch.object(correctness, "CASES", cases):
+        return correctness.run(device, math.inf, lambda *_: None), correctness.machine(device)
