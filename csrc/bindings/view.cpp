@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "bindings/bindings.h"
+#include "common/pages.h"
 #include "third_party/dlpack/dlpack.h"
 
 namespace cola {
@@ -82,6 +83,7 @@ py::object new_tensor(Array& array, bool swap_first_axes) {
   // malloc is much quicker than aligned_alloc, so the block has room to be aligned by hand.
   void* block = std::malloc(sizeof(Header) + alignof(Header) + bytes);
   if (!block) throw std::bad_alloc();
+  if (bytes >= 2 * kHugePage) ask_for_huge_pages(block, bytes);
   Header* header =
       new (reinterpret_cast<void*>((reinterpret_cast<std::uintptr_t>(block) | (alignof(Header) - 1)) + 1)) Header;
   for (int axis = 0; axis < array.rank; ++axis) {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
 
+#include "common/pages.h"
 #include "common/simd.h"
 
 namespace cola::COLA_ISA {
@@ -38,8 +40,7 @@ class Workspace {
     const Index bytes = round_up(count * Index(sizeof(Item)), kLine);
     if (block_.memory && used_ + bytes > block_.size) outgrown_.push_back(std::move(block_));
     if (!block_.memory) {
-      block_.size = std::max({bytes, kSmallest, outgrown_.empty() ? block_.size : 0});
-      block_.memory.reset(static_cast<char*>(::operator new(block_.size, std::align_val_t(kLine))));
+      block_ = allocate(std::max({bytes, kSmallest, outgrown_.empty() ? block_.size : 0}));
       used_ = 0;
     }
     used_ += bytes, total_ += bytes;
@@ -74,12 +75,20 @@ class Workspace {
   static constexpr Index kSmallest = 1 << 18, kMostKept = 1 << 26;
 
   struct Free {
-    void operator()(char* memory) const { ::operator delete(memory, std::align_val_t(kLine)); }
+    void operator()(char* memory) const { std::free(memory); }
   };
   struct Block {
     std::unique_ptr<char, Free> memory;
     Index size;
   };
+
+  static Block allocate(Index bytes) {
+    const Index unit = bytes >= kHugePage / 4 ? kHugePage : kLine, size = round_up(bytes, unit);
+    char* memory = static_cast<char*>(std::aligned_alloc(unit, size));
+    if (!memory) throw std::bad_alloc();
+    ask_for_huge_pages(memory, size);
+    return {std::unique_ptr<char, Free>(memory), size};
+  }
 
   static Block& kept() {
     static thread_local Block block{};

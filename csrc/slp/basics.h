@@ -1,12 +1,11 @@
 // What the SLP kernels share: scratch matrices, the number of threads and the matrix that is written.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <memory>
 #include <vector>
 
+#include "common/pages.h"
 #include "common/rows.h"
 #include "slp/jobs.h"
 
@@ -22,15 +21,12 @@ class Rows {
     bool long_lived = false;
   };
 
-  // Huge pages save page faults in a large matrix, and spread one that is much used evenly over the cache's sets.
   Rows(Index rows, Index columns, Uninitialised use) : stride_(round_up(columns, 16)), size_(rows * stride_) {
     const Index bytes = size_ * sizeof(Element);
     const Index unit = bytes >= (use.long_lived ? kHugePage / 4 : 2 * kHugePage) ? kHugePage : 64;
     bytes_.reset(new char[round_up(bytes, unit) + unit]);
     data_ = reinterpret_cast<Element*>(bytes_.get() + -reinterpret_cast<std::uintptr_t>(bytes_.get()) % unit);
-#ifdef MADV_HUGEPAGE
-    if (unit == kHugePage) madvise(data_, round_up(bytes, unit), MADV_HUGEPAGE);
-#endif
+    if (unit == kHugePage) ask_for_huge_pages(data_, round_up(bytes, unit));
   }
   Rows(Index rows, Index columns) : Rows(rows, columns, Uninitialised{}) { clear(); }
 
@@ -39,7 +35,6 @@ class Rows {
   Element* operator[](Index row) const { return data_ + row * stride_; }
 
  private:
-  static constexpr Index kHugePage = 1 << 21;
   Index stride_, size_;
   std::unique_ptr<char[]> bytes_;
   Element* data_;
