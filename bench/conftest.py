@@ -1,13 +1,19 @@
 """The `measure` fixture, and the tables that end a run."""
 
+import ctypes
 import math
+import statistics
+import subprocess
+import timeit
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from bench.harness import Measure, Table, environment, write_results
+from bench.harness import CORES, Measure, Table, environment, write_results
 
 _tables: dict[str, list[Table]] = {}
 
@@ -49,6 +55,23 @@ def measure(benchmark: BenchmarkFixture, show: Callable[[Table], None]) -> Measu
         return microseconds
 
     return run
+
+
+@pytest.fixture(scope="session")
+def share_of_peak(tmp_path_factory: pytest.TempPathFactory) -> Callable[[float, float], str]:
+    """share_of_peak(operations, microseconds). The peak is measured anew each time: it drifts on a shared machine."""
+    library, source = tmp_path_factory.mktemp("peak") / "peak.so", Path(__file__).with_name("peak.cpp")
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    subprocess.run(["c++", *flags, source, "-o", library], check=True)
+    function = ctypes.CDLL(str(library)).multiply_add
+    function.restype = ctypes.c_double
+    multiply_adds = partial(function, ctypes.c_long(2 * 10**6), len(CORES))
+
+    def share(operations: float, microseconds: float) -> str:
+        peak = multiply_adds() / statistics.median(timeit.repeat(multiply_adds, number=1, repeat=25))
+        return f"{operations / microseconds * 1e6 / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+
+    return share
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,12 +1,7 @@
 """OnlineRNN.learn, with default settings, beside its peers on the CPU."""
 
 import copy
-import ctypes
-import statistics
-import subprocess
-import timeit
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -65,24 +60,6 @@ def test_the_peers_run_the_same_rule():
     torch.testing.assert_close([last, torch.tensor(scanned[-1].tolist())], [expected] * 2)
 
 
-@pytest.fixture(scope="module")
-def multiply_adds(tmp_path_factory):
-    """Keeps all cores at their peak for some milliseconds, and returns the number of operations done."""
-    library, source = tmp_path_factory.mktemp("peak") / "peak.so", Path(__file__).with_name("peak.cpp")
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    subprocess.run(["c++", *flags, source, "-o", library], check=True)
-    function = ctypes.CDLL(library).multiply_add
-    function.restype = ctypes.c_double
-    return partial(function, ctypes.c_long(2 * 10**6), len(CORES))
-
-
-def share_of_peak(multiply_adds, shape, microseconds):
-    """The peak is measured anew beside each case, since it drifts on a shared machine."""
-    B, H, D, K = shape
-    peak = multiply_adds() / statistics.median(timeit.repeat(multiply_adds, number=1, repeat=25))
-    return f"{2 * B * (2 * H * (H + D) + 3 * H * K) / microseconds * 1e6 / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
-
-
 def contenders():
     for shape in SHAPES:
         yield pytest.param(shape, OURS, None, 200, len(CORES), id=f"{case(shape)}-{OURS}")
@@ -92,14 +69,15 @@ def contenders():
 
 
 @pytest.mark.parametrize(("shape", "name", "build", "T", "threads"), list(contenders()))
-def test_training(measure, multiply_adds, shape, name, build, T, threads):
+def test_training(measure, share_of_peak, shape, name, build, T, threads):
     B, H, D, K = shape
     x, y = data(T, B, D, K)
     with on_threads(threads):
         train = partial(ck.OnlineRNN(D, H, K).learn, x, y) if name == OURS else build(x, y, H, K)
         microseconds = measure(TRAINING, case(shape), name, train, per=T)
     if name == OURS:
-        TRAINING.notes[case(shape)] = {"our share of the peak": share_of_peak(multiply_adds, shape, microseconds)}
+        operations = 2 * B * (2 * H * (H + D) + 3 * H * K)
+        TRAINING.notes[case(shape)] = {"our share of the peak": share_of_peak(operations, microseconds)}
 
 
 @pytest.mark.parametrize("name", [OURS, "JAX scan", "eager PyTorch"])

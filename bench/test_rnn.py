@@ -1,6 +1,7 @@
-"""RNN beside nn.RNN, on the CPU and on a GPU where there is one."""
+"""RNN, GRU and LSTM beside torch's, on the CPU and on a GPU where there is one."""
 
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -24,7 +25,7 @@ class Case(NamedTuple):
 
 VARIANTS = {
     "2 layers, both ways": {"num_layers": 2, "bidirectional": True},
-    "batch_first, ReLU": {"batch_first": True, "nonlinearity": "relu"},
+    "batch_first": {"batch_first": True},
 }
 GROUPS = {
     "the standard shapes": [
@@ -38,38 +39,42 @@ GROUPS = {
         Case(30, 7, 1100, 300),
         Case(12, 1000, 24, 500),
         Case(40, 33, 150, 70, "2 layers, both ways"),
-        Case(40, 33, 150, 70, "batch_first, ReLU"),
+        Case(40, 33, 150, 70, "batch_first"),
         Case(40, 33, 150, 70, "packed"),
     ],
 }
-MODES = {"cola": 'forward and backward, rule="cola"', "bptt": 'forward and backward, rule="bptt"', None: "inference"}
+COLA, EXACT, INFERENCE = 'forward and backward, rule="cola"', "forward and backward, exact", "inference"
+MODES = {"RNN": [COLA, EXACT, INFERENCE], "GRU": [EXACT, INFERENCE], "LSTM": [EXACT, INFERENCE]}
 OURS = "cola-kernels"
 
 
 @cache
-def table(device, rule, group):
-    return Table(f"Microseconds per step on {device}, {MODES[rule]}, {group}; cases are T, B, H, D")
+def table(device, kind, mode, group):
+    return Table(f"{kind}, microseconds per step on {device}, {mode}, {group}; cases are T, B, H, D")
 
 
 def contenders():
-    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
-        peer_threads = THREAD_COUNTS if device == "cpu" else [len(CORES)]
-        for group, cases in GROUPS.items():
-            for case in cases:
-                for rule in MODES:
-                    for name, threads in [(OURS, len(CORES)), *(("nn.RNN", count) for count in peer_threads)]:
-                        label = f"{device}-{case}-{rule or 'inference'}-{name}-{threads}"
-                        yield pytest.param(device, group, case, rule, name, threads, id=label)
+    for device, kind, group in product(["cpu", "cuda"][: 1 + torch.cuda.is_available()], MODES, GROUPS):
+        for case, mode in product(GROUPS[group], MODES[kind]):
+            is_long = case.T * case.B * case.H**2 > 10**8  # there torch is always faster on all threads
+            peer_threads = THREAD_COUNTS if device == "cpu" and not is_long else [len(CORES)]
+            for name, threads in [(OURS, len(CORES)), *((f"nn.{kind}", count) for count in peer_threads)]:
+                label = f"{device}-{kind}-{case}-{mode}-{name}-{threads}"
+                yield pytest.param(device, kind, group, case, mode, name, threads, id=label)
 
 
-@pytest.mark.parametrize(("device", "group", "case", "rule", "name", "threads"), list(contenders()))
-def test_passes(measure, device, group, case, rule, name, threads):
+@pytest.mark.filterwarnings("ignore:with rule=.cola., a call of one step")
+@pytest.mark.parametrize(("device", "kind", "group", "case", "mode", "name", "threads"), list(contenders()))
+def test_passes(measure, device, kind, group, case, mode, name, threads):
     T, B, H, D, variant = case
     torch.manual_seed(0)
-    layer = ck.RNN(D, H, **VARIANTS.get(variant, {}), rule=rule or "cola", device=device)
+    own_options = {"rule": "cola" if mode == COLA else "bptt"} if kind == "RNN" else {}
+    layer = getattr(ck, kind)(D, H, **VARIANTS.get(variant, {}), **own_options, device=device)
     layer = layer if name == OURS else layer.to_torch()
     inputs = torch.randn(*((B, T) if layer.batch_first else (T, B)), D, device=device)
     h_0, weights = torch.randn(len(layer.all_weights), B, H, device=device), list(layer.parameters())
+    if kind == "LSTM":
+        h_0 = h_0, torch.randn_like(h_0)
     if variant == "packed":
         inputs = pack_padded_sequence(inputs, torch.linspace(T, 1, B).long())
 
@@ -81,12 +86,12 @@ def test_passes(measure, device, group, case, rule, name, threads):
 
     def call():
         output = forward()
-        if rule:
+        if mode != INFERENCE:
             for weight in weights:
                 weight.grad = None
             output.backward(gradient)
         if device == "cuda":
             torch.cuda.synchronize()
 
-    with on_threads(threads), torch.set_grad_enabled(bool(rule)):
-        measure(table(device, rule, group), str(case), name, call, per=T)
+    with on_threads(threads), torch.set_grad_enabled(mode != INFERENCE):
+        measure(table(device, kind, mode, group), str(case), name, call, per=T)

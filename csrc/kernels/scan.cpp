@@ -74,7 +74,7 @@ class alignas(64) ForwardPart final : public Stages {
         slice_(d.slice(space, part)),
         scan_(space, slice_, operand(space, d.weights.w_xh, slice_, true, slice_.most_rows),
               operand(space, d.weights.w_hh, slice_, true, d.recurrent_uses(slice_, bool(d.layer.state[0])))) {
-    if (d.layer.traces) traces_.emplace(space, slice_, d.layer.T);
+    if (d.layer.traces) traces_.emplace(space, slice_, d.layer.T, ParameterGradients<Real>{});
   }
 
   // Traces read all units' h.
@@ -93,7 +93,7 @@ class alignas(64) ForwardPart final : public Stages {
     const TraceView<Real> from = traces_of(d_.layer.traces, slice_), to = traces_of(d_.results.traces, slice_);
     const Index T = d_.layer.T;
     for (Index b = slice_.rows.first; b < slice_.rows.end && watch.go_on(traces_->operations_per_row(T)); ++b) {
-      traces_->run(b, T, from, to, nullptr, {});
+      traces_->run(b, T, from, to, nullptr);
     }
   }
 
@@ -128,10 +128,12 @@ class alignas(64) BackwardPart final : public Stages {
         job_(job),
         slice_(d.slice(space, part)),
         exchange_(shared ? *shared : Exchange<Real>(space, d.layer, job, 1, slice_.rows.size())),
+        tile_(is_one_block() ? space.matrix<Real>(Direction<Real>::kTileRows, std::max(slice_.U, slice_.D + 1))
+                             : Matrix<Real>{}),
         scan_(space, slice_, make_gradients(space, shared ? part : 0), incoming(),
               operand(space, d.weights.w_hh, slice_, false, recurrent_uses()), exchange_.fed_back,
               bool(job.state_grad[0]), rule...) {
-    if (d.layer.traces && sums().weight.data) traces_.emplace(space, slice_, 0);
+    if (d.layer.traces && sums().weight.data) traces_.emplace(space, slice_, 0, sums());
   }
 
   const ParameterGradients<Real>& sums() const { return scan_.gradients.sums; }
@@ -155,18 +157,29 @@ class alignas(64) BackwardPart final : public Stages {
     }
     for (Index b = slice_.rows.first; traces_ && b < slice_.rows.end; ++b) {
       if (!watch.go_on(traces_->operations_per_row(0))) return;
-      traces_->run(b, 0, traces_of(d_.layer.traces, slice_), {}, scan_.carry[b - slice_.rows.first], sums());
+      traces_->run(b, 0, traces_of(d_.layer.traces, slice_), {}, scan_.carry[b - slice_.rows.first]);
     }
-    if (sums().weight.data && slice_.rows.size() == d_.layer.B && (d_.split.by_units || d_.split.parts == 1)) {
-      d_.write_gradients(sums(), slice_.gates, job_.weight_grads[d_.index]);
-    }
+    if (!job_.weight_grads[0].w_xh || !has_all_rows()) return;
+    const Weights& to = job_.weight_grads[d_.index];
+    tile_.data ? d_.write_block(scan_.gradients.block(), slice_, tile_, to)
+               : d_.write_sum(sums().weight, slice_.gates, to);
+    d_.write_constants(sums().constants, slice_.gates.units, to);
   }
 
  private:
+  bool has_all_rows() const { return d_.split.by_units || d_.split.parts == 1; }
+
+  // The gradient of one block of rows goes straight to torch's layout, and needs no sum.
+  bool is_one_block() const {
+    constexpr Index kMostSparseRows = 8;
+    return job_.weight_grads[0].w_xh && has_all_rows() && !d_.layer.traces &&
+           d_.layer.N() <= (slice_.cell.sparse ? kMostSparseRows : kBlockRows);
+  }
+
   Gradients<Real> make_gradients(Workspace& space, int peer) const {
     ParameterGradients<Real> sums;
     if (job_.weight_grads[0].w_xh) {
-      sums.weight = Panels<Real>(space, slice_.Z(), slice_.gates.width());
+      if (!tile_.data) sums.weight = Panels<Real>(space, slice_.Z(), slice_.gates.width());
       sums.constants = {space.take<Real>(slice_.constant_count() * slice_.pitch), slice_.pitch};
     }
     InputGradient<Real> inputs{{}, d_.index == 1, {}, exchange_.inputs};
@@ -174,7 +187,7 @@ class alignas(64) BackwardPart final : public Stages {
       inputs.to = {job_.input_grad.at<Real>(), slice_.D};
       inputs.w_xh = operand(space, d_.weights.w_xh, slice_, false, slice_.most_rows);
     }
-    return Gradients<Real>(space, slice_, sums, inputs, peer);
+    return Gradients<Real>(space, slice_, sums, inputs, peer, tile_.data);
   }
 
   Incoming<Real> incoming() const {
@@ -190,6 +203,7 @@ class alignas(64) BackwardPart final : public Stages {
   const Backward& job_;
   const Slice<Real> slice_;
   const Exchange<Real> exchange_;
+  const Matrix<Real> tile_;  // only for one block
   Scan<Real> scan_;
   std::optional<Traces<Real>> traces_;
 };
@@ -225,7 +239,8 @@ void add_up(const Direction<Real>& d, const BackwardPart<Real, BackwardScan>* pa
         add(term.constants.data, 0, d.layer.cell->constants.size() * term.constants.stride, total.constants.data);
     }
   });
-  d.write_gradients(total, {d.layer.cell->gates, d.layer.U, {0, d.layer.U}}, to);
+  d.write_sum(total.weight, {d.layer.cell->gates, d.layer.U, {0, d.layer.U}}, to);
+  d.write_constants(total.constants, {0, d.layer.U}, to);
 }
 
 template <class Real>

@@ -93,6 +93,7 @@ CellKernels<Real> find_cell(const CellSpec& spec) {
     kernels.derive = Cell::derive;
     kernels.saved = Cell::kSaved;
     kernels.derived = Cell::kDerived;
+    kernels.traced_gates = std::min(Cell::kTracedGates, Cell::kGates);
     Cell::read_options(spec, kernels.options);
     return kernels;
   });

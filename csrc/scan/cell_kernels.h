@@ -43,6 +43,7 @@ struct CellKernels {
   void (*backward)(const Step<Real>&, const Flow<Real>&);
   void (*derive)(double*);
   int saved, derived;  // how many numbers of each a unit has
+  int traced_gates;    // only the first so many reach a traced plane
   double options[kMostOptions];
 };
 

@@ -61,6 +61,8 @@ struct Split {
 template <class Real>
 class Direction {
  public:
+  static constexpr Index kTileRows = 24;
+
   const Layer& layer;
   const Results& results;
   const int index;
@@ -135,17 +137,43 @@ class Direction {
     }
   }
 
-  // Writes the gradients of the units `gates` in torch's layout.
-  void write_gradients(const ParameterGradients<Real>& sums, const Columns<Real>& gates, const Weights& to) const {
-    const Index split = shape.recurrent_rows(), Z = shape.Z(), C = layer.cell->constants.size();
-    if (split) sums.weight.rows({0, split}).write_flipped(matrix_of<Real>(to.w_hh), gates);
-    sums.weight.rows({split, Z - 1}).write_flipped(matrix_of<Real>(to.w_xh), gates);
+  // The gradients by the weights of the units `gates`, in torch's layout.
+  void write_sum(const Panels<Real>& sum, const Columns<Real>& gates, const Weights& to) const {
+    const Index split = shape.recurrent_rows(), Z = shape.Z();
+    if (split) sum.rows({0, split}).write_flipped(matrix_of<Real>(to.w_hh), gates);
+    sum.rows({split, Z - 1}).write_flipped(matrix_of<Real>(to.w_xh), gates);
     for (const Array* bias : {&to.b_xh, &to.b_hh}) {
-      if (*bias) sums.weight.rows({Z - 1, Z}).write({bias->at<Real>(), 0}, gates);
+      if (*bias) sum.rows({Z - 1, Z}).write({bias->at<Real>(), 0}, gates);
     }
+  }
+
+  // As write_sum, from the one block that holds all rows. `tile` is [kTileRows, the longer of H and D + 1].
+  __attribute__((noinline)) void write_block(const Block<Real>& block, const Slice<Real>& slice, Matrix<Real> tile,
+                                             const Weights& to) const {
+    const Index H = shape.recurrent_rows(), D = layer.D;
+    for (Index gate = 0; gate < slice.gates.runs; ++gate) {
+      for (Index i = 0; i < slice.units; i += kTileRows) {
+        const Index count = std::min(kTileRows, slice.units - i);
+        const Index own = gate * slice.pitch + i, given = slice.gates.first(gate) + i;
+        if (H) {
+          const Matrix<Real> w_hh = matrix_of<Real>(to.w_hh).from(given), out = H % kLanes<Real> ? tile : w_hh;
+          product(transposed(block.d_recurrent.from(0, own)), block.z_h, out, count, H, layer.N(), Mode::assign);
+          if (H % kLanes<Real>) copy_rows_out(tile, count, H, w_hh);
+        }
+        product(transposed(block.d.from(0, own)), block.z_u, tile, count, D + 1, layer.N(), Mode::assign);
+        copy_rows_out(tile, count, D, matrix_of<Real>(to.w_xh).from(given));
+        for (const Array* bias : {&to.b_xh, &to.b_hh}) {
+          for (Index n = 0; *bias && n < count; ++n) *bias->at<Real>(given + n) = tile[n][D];
+        }
+      }
+    }
+  }
+
+  // After the biases, whose last entries they may replace.
+  void write_constants(Matrix<Real> sum, Range units, const Weights& to) const {
     if (!to.constants && !to.b_hh) return;
     Real* constants = to.constants ? to.constants.at<Real>() : to.b_hh.at<Real>(biased_gates() * layer.U);
-    copy_rows_out(sums.constants, C, gates.units.size(), {constants + gates.units.first, layer.U});
+    copy_rows_out(sum, layer.cell->constants.size(), units.size(), {constants + units.first, layer.U});
   }
 
  private:

@@ -49,6 +49,11 @@ class ForwardScan {
   void project_inputs() {
     const Steps& steps = slice_.steps;
     taken_ = projected_ = 0;
+    const Piece first = cursor_.peek();
+    if (2 * first.rows.size() > capacity_ && slice_.inputs.column == 1 && !slice_.tokens && !slice_.sparse_inputs) {
+      projected_ = first.rows.size();  // enough rows for a product, which reads them where they are
+      return w_xh_.multiply(slice_.inputs.at(steps, first.k, first.rows.first), x_, projected_, Mode::assign);
+    }
     for (Cursor ahead = cursor_; !ahead.done();) {
       const Piece piece = ahead.next();
       if (projected_ + piece.rows.size() > capacity_) break;

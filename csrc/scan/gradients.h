@@ -27,6 +27,12 @@ struct InputGradient {
   Partials<Real> partials;  // [block, D]
 };
 
+// Padded rows of the two gradients by the sums, of h_prev and of [u 1].
+template <class Real>
+struct Block {
+  Matrix<Real> d, d_recurrent, z_h, z_u;
+};
+
 template <class Real>
 class Gradients {
  public:
@@ -35,21 +41,23 @@ class Gradients {
 
   static Index capacity(Index most_rows) { return std::min(most_rows, kBlockRows); }
 
+  // With `keeps_z`, the block is complete even though there is no sum to add it to.
   Gradients(Workspace& space, const Slice<Real>& slice, const ParameterGradients<Real>& sums,
-            const InputGradient<Real>& inputs, int peer)
+            const InputGradient<Real>& inputs, int peer, bool keeps_z = false)
       : sums(sums), peer(peer), slice_(slice), inputs_(inputs), capacity_(capacity(slice.most_rows)) {
-    d_ = space.matrix<Real>(capacity_, slice.gates.width());
-    d_recurrent_ = slice.cell.separate_sums ? space.matrix<Real>(capacity_, slice.gates.width()) : d_;
+    block_.d = space.matrix<Real>(capacity_, slice.gates.width());
+    block_.d_recurrent = slice.cell.separate_sums ? space.matrix<Real>(capacity_, slice.gates.width()) : block_.d;
     for (Index** list : {&packed_, &pending_packed_}) *list = space.take<Index>(capacity_);
-    if (!sums.weight.data) return;
-    z_h_ = space.matrix<Real>(capacity_, slice.recurrent_rows());
-    z_u_ = space.matrix<Real>(capacity_, slice.tokens ? 0 : slice.D + 1);
+    if (!sums.weight.data && !keeps_z) return;
+    block_.z_h = space.matrix<Real>(capacity_, slice.recurrent_rows());
+    block_.z_u = space.matrix<Real>(capacity_, slice.tokens ? 0 : slice.D + 1);
     if (slice.cell.sparse) events_ = Events<Real>(space, capacity_, slice.U);
     if (slice.sparse_inputs) input_events_ = Events<Real>(space, capacity_, slice.D + 1);
   }
 
   // Whether the parts must meet between flush and collect.
   bool meets() const { return slice_.shares_rows && inputs_.to.data; }
+  const Block<Real>& block() const { return block_; }
   bool pending() const { return pending_ > 0; }
   bool fits(const Piece& piece) const { return held_ + piece.rows.size() <= capacity_; }
 
@@ -60,10 +68,10 @@ class Gradients {
 
   // Makes room for a piece that fits, and points the flow there.
   COLA_INLINE void enter(const Piece& piece, Flow<Real>& flow) {
-    flow.d = d_.from(held_);
-    flow.d_recurrent = d_recurrent_.from(held_);
+    flow.d = block_.d.from(held_);
+    flow.d_recurrent = block_.d_recurrent.from(held_);
     flow.constants = {sums.constants.data, 0};
-    if (sums.weight.data) slice_.gather_z(piece, z_h_.from(held_), z_u_.from(held_));
+    if (block_.z_u.data) slice_.gather_z(piece, block_.z_h.from(held_), block_.z_u.from(held_));
     if (slice_.tokens || inputs_.to.data) {
       std::iota(packed_ + held_, packed_ + held_ + piece.rows.size(), slice_.steps.start(piece.k) + piece.rows.first);
     }
@@ -74,7 +82,7 @@ class Gradients {
   __attribute__((noinline)) void flush() {
     if (sums.weight.data) add_to_weights();
     if (inputs_.to.data && held_) {
-      inputs_.w_xh.multiply(d_, inputs_.partials.of(peer, ++round_), held_, Mode::assign);
+      inputs_.w_xh.multiply(block_.d, inputs_.partials.of(peer, ++round_), held_, Mode::assign);
       std::swap(packed_, pending_packed_);
       pending_ = held_;
     }
@@ -97,18 +105,22 @@ class Gradients {
  private:
   void add_to_weights() {
     const Index split = slice_.recurrent_rows(), Z = slice_.Z();
-    if (split) add_product(sums.weight.rows({0, split}), z_h_, d_recurrent_, slice_.cell.sparse ? &events_ : nullptr);
+    if (split)
+      add_product(sums.weight.rows({0, split}), block_.z_h, block_.d_recurrent,
+                  slice_.cell.sparse ? &events_ : nullptr);
     if (!slice_.tokens) {
-      return add_product(sums.weight.rows({split, Z}), z_u_, d_, slice_.sparse_inputs ? &input_events_ : nullptr);
+      return add_product(sums.weight.rows({split, Z}), block_.z_u, block_.d,
+                         slice_.sparse_inputs ? &input_events_ : nullptr);
     }
     const Real one = 1;
-    sums.weight.rows({Z - 1, Z}).accumulate({&one, 0, 0}, d_, held_, mode_);
+    sums.weight.rows({Z - 1, Z}).accumulate({&one, 0, 0}, block_.d, held_, mode_);
     const Panels<Real> picked = sums.weight.rows({split, Z - 1});
     if (mode_ == Mode::assign) picked.clear();
     picked.for_panels([&](Index first, Matrix<Real> panel) {
       for (Index n = 0; n < held_; ++n) {
         Real* row = panel[slice_.token[packed_[n]]];
-        for (Index i = 0; i < panel.stride; i += kLanes<Real>) store(row + i, load(row + i) + load(d_[n] + first + i));
+        for (Index i = 0; i < panel.stride; i += kLanes<Real>)
+          store(row + i, load(row + i) + load(block_.d[n] + first + i));
       }
     });
   }
@@ -123,7 +135,7 @@ class Gradients {
   const Slice<Real>& slice_;
   InputGradient<Real> inputs_;
   const Index capacity_;
-  Matrix<Real> d_, d_recurrent_, z_h_, z_u_;
+  Block<Real> block_;
   Events<Real> events_, input_events_;
   Index *packed_, *pending_packed_;  // where the rows of this block and of the last lie in the sequence
   Index held_ = 0, pending_ = 0, round_ = 0;

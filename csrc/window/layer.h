@@ -66,7 +66,7 @@ class WindowLayer {
     backward_.emplace(space, slice, gradients, g, Operand<Real>(flipped_hh_), shared.fed_back, false);
     if (!weight_.learns() || !trace_planes()) return;
 
-    traces_.emplace(space, slice, window.most_steps);
+    traces_.emplace(space, slice, window.most_steps, gradients.sums);
     if (call.batch.T > window.most_steps) kept_traces_ = space.take<Real>(call.batch.B * trace_planes() * slice.pitch);
   }
 
@@ -129,7 +129,7 @@ class WindowLayer {
     const Index rows = window_.is_first() || window_.is_last() ? call_.batch.B : window_.steps.live(0);
     for (Index b = 0; b < rows && watch.go_on(traces_->operations_per_row(window_.steps.T)); ++b) {
       const Index steps = window_.steps_of(b);
-      traces_->run(b, steps, from, to, credit && steps ? backward_->carry[b] : nullptr, backward_->gradients.sums);
+      traces_->run(b, steps, from, to, credit && steps ? backward_->carry[b] : nullptr);
     }
     if (window_.is_first() && !traces_->peak.within(std::numeric_limits<Real>::max())) window_.feed.refuse();
   }

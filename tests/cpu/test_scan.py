@@ -71,6 +71,8 @@ def calls(draw, cell):
         weights=[random_weights(cell, D, U) for _ in range(directions)],
         traces=torch.randn(B, len(cell.traced), entries, U) if kind == "traces" else None,
     )
+    if cell.kernel == "lstm" and kind == "traces":
+        layer.traces[:, :, 3::4] = 0  # the output gate never reaches c
     g = random_sequence(*grid, directions * cell.outputs * U)
     incoming = Incoming(
         either(g, either(g * (g[..., :1] > -0.5), None)), [either(torch.randn(s), None) for s in shapes]
