@@ -8,30 +8,34 @@ from pathlib import Path
 import torch
 
 from bench.harness import RESULTS, environment
-from bench.paper import figures, tables
-from bench.paper.lab import KINDS, Lab
+from bench.paper import figures, race, tables
+from bench.paper.lab import KINDS, PATHS, Lab
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs" / "results.md"
+SECTIONS = {
+    "race": race.table,
+    "defaults": tables.defaults,
+    "rules": tables.rules,
+    "spiking": tables.spiking,
+    "control": tables.control,
+    "rivals": tables.rivals,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.paper", description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="holds mnist, har, ptb, wikitext-2 and cifar-10")
+    parser.add_argument("--data", type=Path, required=True, help="holds the folders in lab.PATHS")
     parser.add_argument("--records", type=Path, default=ROOT / "build" / "paper.json", help="delete it to start afresh")
     parser.add_argument("--only", choices=KINDS, help="measure only these, scores first, and leave the docs alone")
     options = parser.parse_args()
     lab = Lab(options.data, options.records, [options.only] if options.only else list(KINDS))
-    if not lab.has("row-mnist"):
-        parser.error(f"there is no folder {options.data / 'mnist'}")
+    for task in ("row-mnist", "npz"):
+        if not lab.has(task):
+            parser.error(f"there is no {options.data / PATHS[task]}")
     torch.set_flush_denormal(True)  # as the fused layer does for itself
 
-    sections = {
-        "race": tables.race(lab),
-        "defaults": tables.defaults(lab),
-        "comparison": tables.comparison(lab, tables.BUDGETS, tables.MAIN_METHODS),
-        "rivals": tables.comparison(lab, tables.RIVAL_BUDGETS, tables.ALL_METHODS),
-    }
+    sections = {name: make(lab) for name, make in SECTIONS.items()}
     figure = figures.draw(lab, PAGE.with_suffix(".png"))
     if "times" in lab.kinds and "environment" not in lab.records:
         lab.records["environment"] = environment()

@@ -1,28 +1,36 @@
-"""The two plots."""
+"""The picture: score against time in each race, and memory against the sequences' length."""
 
 from pathlib import Path
 from typing import Any
 
 from bench.paper.lab import Lab
-from bench.paper.methods import LAST_STEP, Trial
-from bench.paper.tables import RACE_ACCURACY, racer
+from bench.paper.methods import Trial
+from bench.paper.race import RACES, winners
 from cola_learn.plots import new_figure
 
-CURVE_EPOCHS = (0.2, 0.4, 0.8, 1.25, 2, 4)
+SHARES = (0.25, 0.5, 1, 2)  # of the budget that reaches the goal
 LENGTHS = (10, 30, 100, 300, 1000, 3000)
 
 
 def draw(lab: Lab, path: Path) -> Any:
     """The figure, not yet saved."""
-    figure, (left, right) = new_figure(path, 2)
-    for method in ("COLA", LAST_STEP):
-        trials = [racer(lab, method, 64).but(epochs=epochs) for epochs in CURVE_EPOCHS]
-        left.plot([lab.scaled_seconds(t) for t in trials], [100 * lab.score(t) for t in trials], ".-", label=method)
-    left.axhline(100 * RACE_ACCURACY, color="grey", linestyle=":")
-    left.set(xlabel="training time, s", ylabel="Row-MNIST test accuracy, %", xscale="log")
-    for method in ("COLA", LAST_STEP, "TBPTT-10", "SnAp-1"):
-        right.plot(LENGTHS, [lab.megabytes(Trial.of("row-mnist", method), T) for T in LENGTHS], ".-", label=method)
-    right.set(xlabel="sequence length T", ylabel="peak memory, MB", xscale="log", yscale="log")
-    left.legend()
-    right.legend()
+    figure, (*panels, memory) = new_figure(path, len(RACES) + 1)
+    for race, panel in zip(RACES, panels, strict=True):
+        scale, label = (100, "test accuracy, %") if race.goal < 1 else (1, "test loss, nats")
+        for side, best in winners(lab, race).items() if lab.has(race.task) else ():
+            trials = [best.but(epochs=share * best.recipe.epochs) for share in SHARES]
+            scores = [scale * lab.score(trial._replace(learner="fused")) for trial in trials]
+            panel.plot([share * lab.whole_seconds(best) for share in SHARES], scores, "o-", label=side)
+        panel.axhline(scale * race.goal, color="grey", linestyle=":")
+        panel.set(title=race.title, xlabel="training time, s", ylabel=label, xlim=(0, None))
+
+    traces = Trial.of("row-mnist", rule="eprop", window=8)
+    memory.plot(LENGTHS, [lab.megabytes(traces, T) for T in LENGTHS], "o-", label="cola-kernels, e-prop")
+    whole = [lab.megabytes(Trial.of("row-mnist", "PyTorch", window=T), T) for T in LENGTHS]
+    memory.plot(LENGTHS, whole, "o-", label="PyTorch, BPTT")
+    memory.set(
+        title="GRU 128, batch 32", xlabel="sequence length", ylabel="peak memory, MB", xscale="log", yscale="log"
+    )
+    for panel in (*panels, memory):
+        panel.legend()
     return figure

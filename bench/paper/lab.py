@@ -4,20 +4,30 @@ import json
 import math
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from bench.harness import THREAD_COUNTS, on_threads
 from bench.paper import memory
-from bench.paper.methods import LAST_STEP, METHODS, Trial
-from bench.rivals.backward import BPTT
-from bench.rivals.learner import STREAM_WINDOW
+from bench.paper.methods import LEARNERS, Trial
+from bench.rivals.learner import STREAM_STEPS
 from cola_kernels.storage.atomic import write_atomically
 from cola_learn.tasks import TASKS, Problem, Source
-from cola_learn.training import Sequences
+from cola_learn.tasks.groups import folds
+from cola_learn.training import Dataset, Sequences
 
-FOLDERS = {"row-mnist": "mnist", "row-cifar10": "cifar-10", "har": "har", "ptb-char": "ptb", "wikitext-2": "wikitext-2"}
+PATHS = {
+    "row-mnist": "mnist",
+    "psmnist": "mnist",
+    "row-cifar10": "cifar-10",
+    "har": "har",
+    "ptb-char": "ptb",
+    "wikitext-2": "wikitext-2",
+    "npz": "fsdd/fsdd_spikes.npz",
+    "n-mnist": "nmnist/nmnist_small.tar.xz",
+}
 MOST_RATES = 6
 SHORTEST_STRETCH = 0.15  # seconds
 KINDS = ("scores", "memory", "times")
@@ -29,14 +39,23 @@ class Lab:
     def __init__(self, data: Path, path: Path, kinds: list[str]) -> None:
         self.data, self.path, self.kinds = data, path, kinds
         self.records = json.loads(path.read_text("utf-8")) if path.exists() else {kind: {} for kind in KINDS}
-        self.problem = cache(self._load)
+        self._loaded = lru_cache(6)(self._load)
 
     def has(self, task: str) -> bool:
-        return task not in FOLDERS or (self.data / FOLDERS[task]).exists()
+        return task not in PATHS or (self.data / PATHS[task]).exists()
 
-    def _load(self, task: str) -> Problem:
-        path = self.data / FOLDERS[task] if task in FOLDERS else None
-        return TASKS[task].load(Source(path, TASKS[task].recipe, {}))
+    def problem(self, trial: Trial) -> Problem:
+        """Spikes are scaled to suit the cell."""
+        cell = trial.recipe.cell if trial.task in ("npz", "n-mnist") else "tanh"
+        return self._loaded(trial.task, cell, trial.recipe.length)
+
+    def metric(self, trial: Trial) -> str:
+        return self.problem(trial).train.metric
+
+    def _load(self, task: str, cell: str, length: int | None) -> Problem:
+        path = self.data / PATHS[task] if task in PATHS else None
+        recipe = Trial.of(task, cell=cell, length=length).recipe
+        return TASKS[task].load(Source(path, recipe, {}, frozenset(vars(recipe))))
 
     def save(self) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,48 +70,48 @@ class Lab:
         return math.nan if value is None else value
 
     def _learner(self, trial: Trial) -> Any:
-        return METHODS[trial.method].learner(TASKS[trial.task].new_net(self.problem(trial.task), trial.recipe))
+        return LEARNERS[trial.learner](TASKS[trial.task].new_net(self.problem(trial), trial.recipe))
 
-    def score(self, trial: Trial, validate: bool = False) -> float:
-        """NaN if training diverged."""
+    def _parts(self, trial: Trial, split: str) -> list[tuple[Dataset, Dataset]]:
+        if split in ("test", "validation"):
+            return [self.problem(trial).parts(split == "validation")]
+        return [fold[1:] for fold in folds(self.problem(trial), self.data / PATHS[trial.task], split, 10)]
+
+    def score(self, trial: Trial, split: str = "test") -> float:
+        """`split` may also be "validation", or the name of groups to hold out in turn. NaN if training diverged."""
 
         def measure() -> float | None:
-            (data, held_out), learner = self.problem(trial.task).parts(validate), self._learner(trial)
-            if isinstance(learner, BPTT):  # the same gradient, sooner; time and memory are measured on nn.RNN
-                learner.fuse()
-            try:
-                learner.fit(data, trial.recipe.plan())
-            except FloatingPointError:
-                return None
-            return score if math.isfinite(score := held_out.score(learner.trained())) else None
+            scores = []
+            for data, held_out in self._parts(trial, split):
+                learner = self._learner(trial)
+                try:
+                    learner.fit(data, trial.recipe.plan())
+                except FloatingPointError:
+                    return None
+                scores.append(held_out.score(learner.trained()))
+            return fmean(scores) if all(map(math.isfinite, scores)) else None
 
-        return self._once("scores", f"{'validation' if validate else 'test'} of {trial}", measure)
+        return self._once("scores", f"{split} of {trial}", measure)
 
-    def scores(self, trial: Trial, seeds: int) -> list[float]:
-        return [self.score(trial.but(seed=seed)) for seed in range(seeds)]
+    def scores(self, trial: Trial, seeds: int, split: str = "test") -> list[float]:
+        return [self.score(trial.but(seed=seed), split) for seed in range(seeds)]
 
     def tuned(self, trial: Trial, epochs: float) -> Trial:
-        """Doubles or halves lr for as long as that helps on validation data, in runs of `epochs`.
+        """Doubles or halves lr for as long as that helps on validation data, in runs of `epochs`."""
 
-        On sequences, BPTT first picks between a loss at every step and a loss at the last.
-        """
-        data = self.problem(trial.task).train
+        def error(lr: float) -> float:
+            score = self.score(trial.but(epochs=epochs, lr=lr), "validation")
+            return math.inf if math.isnan(score) else -score if self.metric(trial) == "accuracy" else score
 
-        def error(candidate: Trial) -> float:
-            score = self.score(candidate.but(epochs=epochs), validate=True)
-            return math.inf if math.isnan(score) else -score if data.metric == "accuracy" else score
-
-        if trial.method == "BPTT" and isinstance(data, Sequences):
-            trial = min(trial, trial._replace(method=LAST_STEP), key=error)
         rates = [trial.recipe.lr, trial.recipe.lr * 2]
         while True:
-            best = min(rates, key=lambda lr: error(trial.but(lr=lr)))
+            best = min(rates, key=error)
             if len(rates) == MOST_RATES or rates[0] < best < rates[-1]:
                 return trial.but(lr=best)
             rates = [best / 2, *rates] if best == rates[0] else [*rates, best * 2]
 
     def _run_seconds(self, trial: Trial, threads: int) -> float:
-        data, learner = self.problem(trial.task).train, self._learner(trial)
+        data, learner = self.problem(trial).train, self._learner(trial)
         with on_threads(threads):
             start = time.perf_counter()
             learner.fit(data, trial.recipe.plan())
@@ -100,16 +119,16 @@ class Lab:
 
     def _epoch_seconds(self, trial: Trial, threads: int) -> float:
         """The better of two stretches that take just long enough to time. Shorter ones come first, as a warm-up."""
-        data = self.problem(trial.task).train
-        epochs = trial.recipe.batch_size * (2 if isinstance(data, Sequences) else 2 * STREAM_WINDOW) / len(data)
+        data = self.problem(trial).train
+        epochs = trial.recipe.batch_size * (2 if isinstance(data, Sequences) else STREAM_STEPS) / len(data)
         self._run_seconds(trial.but(epochs=epochs / 2), threads)
         while (seconds := self._run_seconds(trial.but(epochs=epochs), threads)) < SHORTEST_STRETCH:
             epochs *= min(8, math.ceil(1.2 * SHORTEST_STRETCH / seconds))
         return min(seconds, self._run_seconds(trial.but(epochs=epochs), threads)) / epochs
 
     def _fastest(self, trial: Trial) -> tuple[float, int]:
-        """Seconds for an epoch, and the thread count that gave them. The rate does not change the work."""
-        trial = trial.but(epochs=1, lr=Trial.of(trial.task, trial.method).recipe.lr / 4)
+        """Seconds for an epoch, and the thread count that gave them. The rate and the seed do not change the work."""
+        trial = trial.but(epochs=1, lr=0.002, seed=0)
         return min(
             (self._once("times", f"stretch of {trial} threads={n}", lambda n=n: self._epoch_seconds(trial, n)), n)
             for n in THREAD_COUNTS
@@ -123,10 +142,12 @@ class Lab:
         """The run's training time, measured whole."""
         return self._once("times", f"whole of {trial}", lambda: self._run_seconds(trial, self._fastest(trial)[1]))
 
-    def megabytes(self, trial: Trial, steps: int | None = None) -> float:
-        """The peak for one batch of the task's sequences or of its stream, or for one of `steps` steps."""
-        problem, recipe = self.problem(trial.task), trial.recipe
-        steps = steps or (int(problem.train.lengths[0]) if isinstance(problem.train, Sequences) else STREAM_WINDOW)
-        layer = problem.layer | {"hidden_size": recipe.hidden_size, "update": recipe.update, "lr": 1e-4}
-        name = f"{trial.task} by {trial.method}: steps={steps} rows={recipe.batch_size} hidden={recipe.hidden_size}"
-        return self._once("memory", name, lambda: memory.peak_megabytes(trial.method, layer, steps, recipe.batch_size))
+    def megabytes(self, trial: Trial, steps: int) -> float:
+        """The peak for a batch of this many steps."""
+        trial = trial.but(epochs=1, lr=1e-4)
+
+        def measure() -> float:
+            config = TASKS[trial.task].new_net(self.problem(trial), trial.recipe).config()
+            return memory.peak_megabytes(trial.learner, config, steps, trial.recipe.batch_size)
+
+        return self._once("memory", f"{steps} steps of {trial}", measure)

@@ -1,45 +1,77 @@
-"""The experiments, each of which returns its Markdown table."""
+"""The experiments on scores, each of which returns its Markdown table."""
 
 import math
 from collections.abc import Iterable
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from bench.paper.lab import Lab
-from bench.paper.methods import LAST_STEP, METHODS, Trial
+from bench.paper.methods import Trial
 
-# Epochs, shared by all methods in a table. The rate is searched in runs of a fifth of that.
-BUDGETS = {
-    "row-mnist": 4,
-    "har": 5,
-    "ptb-char": 0.5,
-    "wikitext-2": 0.1,
-    "adding": 2,
-    "lorenz": 4,
-    "delayed-xor": 1,
-    "row-cifar10": 4,
+Options = dict[str, Any]
+
+# The task, its options, and the number of seeds.
+DEFAULTS: list[tuple[str, Options, int]] = [
+    ("psmnist", {}, 3),
+    ("copy", {}, 3),
+    ("delayed-xor", {"length": 200}, 3),
+    ("adding", {"length": 1000}, 3),
+    ("evidence", {}, 3),
+    ("evidence", {"length": 250}, 1),
+    ("row-mnist", {}, 3),
+    ("row-cifar10", {}, 3),
+    ("har", {}, 3),
+    ("ptb-char", {}, 3),
+    ("wikitext-2", {}, 1),
+    ("lorenz", {}, 3),
+    ("n-mnist", {}, 3),
+]
+
+# What all methods share on a task. The rate is searched in runs of a quarter of the epochs.
+BUDGETS: dict[str, Options] = {
+    "row-mnist": {"hidden_size": 128, "batch_size": 64, "epochs": 1, "sequence_loss": "all"},
+    "har": {"hidden_size": 64, "batch_size": 32, "epochs": 3},
+    "ptb-char": {"hidden_size": 128, "batch_size": 64, "epochs": 0.2},
+    "adding": {"hidden_size": 32, "batch_size": 16, "epochs": 0.5, "length": 200, "sequence_loss": "last"},
+    "copy": {"hidden_size": 64, "batch_size": 32, "epochs": 1.5, "length": 60},
 }
-RIVAL_BUDGETS = {"row-mnist": 0.3, "adding": 0.25}
-SEARCH_SHARE = 0.2
-MAIN_METHODS = ("COLA", "mu = 0", "plain SGD", "BPTT", "TBPTT-10", "TBPTT-1")
-ALL_METHODS = (*MAIN_METHODS, "e-prop", "FPTT", "UORO", "SnAp-1")
-
-# Wang, Gao and Chen's figures. Their COLA uses the plain update.
-PAPER_METHODS = ("BPTT", "TBPTT-1", "TBPTT-10", "e-prop", "FPTT", "UORO", "SnAp-1", "plain SGD")
-PAPER = {
-    "adding": (0.1426, 0.0863, 0.0991, 0.0813, 0.1356, 0.1444, 0.0860, 0.0059),
-    "lorenz": (0.6841, 0.2019, 0.6749, 0.3602, 0.8038, 0.1395, 0.2025, 0.0058),
-    "ptb-char": (2.8695, 1.8316, 2.2272, 2.0852, 2.3184, 2.2279, 1.8279, 1.8352),
-    "wikitext-2": (3.3620, 2.2833, 2.8780, 2.5851, 3.0499, 2.6225, 2.2793, 2.4174),
-    "row-mnist": (0.9713, 0.9343, 0.9734, 0.9565, 0.9481, 0.3060, 0.9403, 0.9544),
-    "row-cifar10": (0.4545, 0.3894, 0.4759, 0.3836, 0.4021, 0.2185, 0.3825, 0.4418),
-    "har": (0.8877, 0.8416, 0.8799, 0.8314, 0.8367, 0.5594, 0.8420, 0.8690),
+SEARCH_SHARE = 0.25
+# Each rate is where the search starts.
+METHODS: dict[str, Options] = {
+    "tanh, COLA": {"cell": "tanh", "rule": "cola", "lr": 0.08},
+    "tanh, mu = 0": {"cell": "tanh", "rule": "cola", "mu_max": 0, "lr": 0.08},
+    "LRU, COLA": {"cell": "lru", "rule": "cola", "lr": 0.16},
+    "tanh, bptt": {"cell": "tanh", "rule": "bptt", "window": 8, "lr": 0.004},
+    "LSTM, bptt": {"cell": "lstm", "rule": "bptt", "window": 8, "lr": 0.016},
+    "GRU, bptt": {"cell": "gru", "rule": "bptt", "window": 8, "lr": 0.016},
+    "GRU, eprop": {"cell": "gru", "rule": "eprop", "window": 8, "lr": 0.016},
 }
 
-RACE_ACCURACY = 0.95
-RACE_BATCH_SIZES = {"COLA": (32, 64, 128), LAST_STEP: (32, 64, 128), "TBPTT-10": (64,)}
-RACE_EPOCHS = (0.5, 0.64, 0.8, 1, 1.25, 1.6, 2, 2.5, 3.2, 4)
+EPROP = {"rule": "eprop", "window": 10, "readout_decay": 0.75, "epochs": 6}
+SPIKING: dict[str, Options] = {
+    "RLIF, COLA": {"cell": "rlif"},
+    "EGRU, COLA": {"cell": "egru"},
+    "RadLIF, COLA": {"cell": "radlif"},
+    "RadLIF, mu = 0": {"cell": "radlif", "mu_max": 0},
+    "RadLIF, COLA, 2 layers": {"cell": "radlif", "num_layers": 2},
+    "RadLIF, bptt": {"cell": "radlif", **EPROP, "rule": "bptt"},
+    "RadLIF, eprop": {"cell": "radlif", **EPROP},
+    "RadLIF, eprop, 2 layers": {"cell": "radlif", **EPROP, "num_layers": 2},
+}
+
+PLAIN_RATES = (0.01, 0.02, 0.04, 0.08)
+# On Row-MNIST: the learner, its options, and the accuracy that Wang, Gao and Chen give.
+RIVALS: dict[str, tuple[str, Options, float]] = {
+    "COLA, plain step": ("fused", {"rule": "cola", "update": "sgd", "lr": 0.04}, 0.9544),
+    "BPTT": ("fused", {"window": 28, "sequence_loss": "last", "lr": 0.004}, 0.9713),
+    "TBPTT-10": ("fused", {"window": 10, "lr": 0.004}, 0.9734),
+    "TBPTT-1": ("fused", {"window": 1, "lr": 0.002}, 0.9343),
+    "FPTT": ("FPTT", {"lr": 0.001}, 0.9481),
+    "SnAp-1": ("SnAp-1", {"lr": 0.001}, 0.9403),
+    "UORO": ("UORO", {"lr": 0.00025}, 0.3060),
+}
 
 
 def markdown(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -55,62 +87,59 @@ def figure(value: float) -> str:
 def spread(scores: list[float], metric: str) -> str:
     if any(map(math.isnan, scores)):
         return "diverged"
-    scale, digits, unit = {"accuracy": (100, 2, "%"), "nats": (1, 3, ""), "mse": (1, 5, "")}[metric]
+    scale, digits, unit = {"accuracy": (100, 2, "%"), "nats": (1, 3, " nats"), "mse": (1, 5, " MSE")}[metric]
     deviation = f" ± {scale * np.std(scores, ddof=1):.{digits}f}" if len(scores) > 1 else ""
     return f"{scale * fmean(scores):.{digits}f}{deviation}{unit}"
 
 
+def named(task: str, options: Options) -> str:
+    return f"`{task} --length {options['length']}`" if "length" in options else f"`{task}`"
+
+
 def defaults(lab: Lab) -> str:
-    """The command's defaults, with the control beside them."""
     rows = []
-    for task, changes in [*((task, {}) for task in BUDGETS), ("row-mnist", {"hidden_size": 256})]:
+    for task, options, seeds in DEFAULTS:
         if lab.has(task):
-            trial, metric = Trial.of(task, "COLA", **changes), lab.problem(task).train.metric
-            control = lab.scores(Trial.of(task, "mu = 0", **changes), 1)
-            sizes = (f"{value:g}" for value in (trial.recipe.hidden_size, trial.recipe.epochs))
-            time = figure(lab.scaled_seconds(trial))
-            rows.append([task, *sizes, metric, spread(lab.scores(trial, 3), metric), spread(control, metric), time])
-    return markdown(["task", "H", "epochs", "metric", "COLA, 3 seeds", "mu = 0, seed 0", "seconds"], rows)
+            trial = Trial.of(task, **options)
+            recipe, score = trial.recipe, spread(lab.scores(trial, seeds), lab.metric(trial))
+            net = f"{recipe.cell} {recipe.hidden_size}, {recipe.rule_in_use}"
+            rows.append([named(task, options), net, f"{recipe.epochs:g}", score, figure(lab.scaled_seconds(trial))])
+    return markdown(["task", "net and rule", "epochs", "test score", "seconds"], rows)
 
 
-def comparison(lab: Lab, budgets: dict[str, float], methods: tuple[str, ...]) -> str:
+def rules(lab: Lab) -> str:
+    """Every method on every task, with its own rate."""
+    tasks, rows = list(filter(lab.has, BUDGETS)), []
+    for name, options in METHODS.items():
+        trials = [Trial.of(task, **BUDGETS[task] | options).but(weight_decay=0.0) for task in tasks]
+        tuned = [lab.tuned(trial, SEARCH_SHARE * trial.recipe.epochs) for trial in trials]
+        scores = [spread([lab.score(trial)], lab.metric(trial)) for trial in tuned]
+        rows.append([name, *scores, figure(lab.scaled_seconds(trials[0]))])
+    return markdown(["", *(named(task, BUDGETS[task]) for task in tasks), "seconds"], rows)
+
+
+def spiking(lab: Lab) -> str:
     rows = []
-    for task in filter(lab.has, budgets):
-        epochs, metric = budgets[task], lab.problem(task).train.metric
-        theirs = dict(zip(PAPER_METHODS, PAPER.get(task, ()), strict=False))
-        for method in methods:
-            trial = lab.tuned(Trial.of(task, method, epochs=epochs), epochs * SEARCH_SHARE)
-            rows.append(
-                [
-                    f"**{task}**, {metric}, epochs: {epochs:g}" if method == methods[0] else "",
-                    trial.method,
-                    f"{trial.recipe.lr:g}",
-                    spread(lab.scores(trial, METHODS[method].seeds), metric),
-                    spread([theirs[method]], metric) if method in theirs else "",
-                    figure(lab.scaled_seconds(trial)),
-                    figure(lab.megabytes(trial)),
-                ]
-            )
-    return markdown(["task", "method", "lr", "test score", "paper", "seconds", "peak MB"], rows)
+    for name, options in SPIKING.items():
+        trial = Trial.of("npz", **options)
+        scores = lab.scores(trial, 3), [lab.score(trial, "speaker")]
+        rows.append([name, *(spread(each, "accuracy") for each in scores), figure(lab.scaled_seconds(trial))])
+    return markdown(["", "same speakers", "new speaker", "seconds"], rows)
 
 
-def racer(lab: Lab, method: str, batch_size: int) -> Trial:
-    return lab.tuned(Trial.of("row-mnist", method, batch_size=batch_size), epochs=1)
+def control(lab: Lab) -> str:
+    """COLA beside mu = 0 under the paper's plain step."""
+    rows = []
+    for name, options in (("COLA", {}), ("mu = 0", {"mu_max": 0})):
+        trials = (Trial.of("row-mnist", update="sgd", epochs=4, lr=lr, **options) for lr in PLAIN_RATES)
+        rows.append([name, *(spread([lab.score(trial, "validation")], "accuracy") for trial in trials)])
+    return markdown(["lr", *map(str, PLAIN_RATES)], rows)
 
 
-def race(lab: Lab) -> str:
-    """For each method and batch size, the shortest budget whose mean over 3 seeds reaches the accuracy."""
-    rows, best = [], {}
-    for method, batch_sizes in RACE_BATCH_SIZES.items():
-        for batch_size in batch_sizes:
-            for trial in (racer(lab, method, batch_size).but(epochs=epochs) for epochs in RACE_EPOCHS):
-                # Seeds differ by less than this margin, so a first one below it saves running the others.
-                if lab.score(trial) > RACE_ACCURACY - 0.003 and fmean(lab.scores(trial, 3)) >= RACE_ACCURACY:
-                    seconds = lab.whole_seconds(trial)
-                    best[method] = min(seconds, best.get(method, math.inf))
-                    settings = (f"{value:g}" for value in (batch_size, trial.recipe.lr, trial.recipe.epochs))
-                    rows.append([method, *settings, spread(lab.scores(trial, 3), "accuracy"), f"{seconds:.2f}"])
-                    break
-    ours, full, truncated = (best.get(method, math.nan) for method in RACE_BATCH_SIZES)
-    table = markdown(["method", "batch size", "lr", "epochs", "test accuracy", "seconds"], rows)
-    return f"{table}\n\nCOLA takes {ours / full:.2f} of BPTT's time, and {ours / truncated:.2f} of TBPTT-10's."
+def rivals(lab: Lab) -> str:
+    rows, shared = [], {"cell": "tanh", "rule": "bptt", "sequence_loss": "all", "batch_size": 64, "epochs": 0.3}
+    for name, (learner, options, published) in RIVALS.items():
+        trial = lab.tuned(Trial.of("row-mnist", learner, **shared | options), 0.06)
+        scores = (spread([score], "accuracy") for score in (lab.score(trial), published))
+        rows.append([name, *scores, figure(lab.scaled_seconds(trial))])
+    return markdown(["", "after 0.3 epochs", "the paper", "seconds"], rows)

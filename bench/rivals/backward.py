@@ -1,4 +1,4 @@
-"""BPTT and truncated BPTT, on nn.RNN."""
+"""BPTT and truncated BPTT as PyTorch users write them, on nn.RNN, nn.GRU or nn.LSTM."""
 
 from typing import Any
 
@@ -10,49 +10,34 @@ import cola_kernels as ck
 from bench.rivals.learner import Batch, Learner
 
 
-class ReadsLastStep(ck.OnlineRNN):
-    def pool(self, outputs: Tensor, lengths: Any = None) -> Tensor:
-        return outputs[-1]
-
-
 class BPTT(Learner):
-    """Updates after each `window` steps, or after each batch, with the gradient's norm clipped at 1.
+    """A stock copy of `net`, trained with its window and its rate. The gradient's norm is clipped at 1."""
 
-    With `last_step`, only a sequence's last step has a loss and gives the answer.
-    """
-
-    def __init__(self, net: ck.OnlineRNN, window: int | None = None, last_step: bool = False) -> None:
+    def __init__(self, net: ck.OnlineRNN) -> None:
         self.rnn, self.head = net.to_torch()
         self.parameters = [*self.rnn.parameters(), *self.head.parameters()]
         super().__init__(net, self.parameters)
-        self.window, self.last_step = window, last_step
-        self.h: Tensor | None = None
-        self.layer: torch.nn.Module = self.rnn
-
-    def fuse(self) -> None:
-        """From now on, gets the same gradient from the fused loop."""
-        self.layer = ck.convert(self.rnn, rule="bptt")
+        self.state: Any = None
 
     def learn(self, batch: Batch) -> None:
         if not batch.continues:
-            self.h = None
-        for part in zip(*(tensor.split(self.window or len(tensor)) for tensor in batch[:3]), strict=True):
-            self.optimizer.zero_grad()
-            self.loss(*part).backward()
-            torch.nn.utils.clip_grad_norm_(self.parameters, 1, foreach=True)
-            self.optimizer.step()
+            self.state = None
+        for inputs, targets, weights in zip(*(tensor.split(self.net.window) for tensor in batch[:3]), strict=True):
+            hidden, state = self.rnn(inputs, self.state)
+            self.state = state.detach() if isinstance(state, Tensor) else tuple(part.detach() for part in state)
+            if scored := int(weights.count_nonzero()):  # they are the last steps
+                self.optimizer.zero_grad()
+                self.loss(hidden[-scored:], targets[-scored:], weights[-scored:]).backward()
+                torch.nn.utils.clip_grad_norm_(self.parameters, 1, foreach=True)
+                self.optimizer.step()
 
-    def loss(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        hidden, h = self.layer(inputs, self.h)
-        self.h = h.detach()
-        if self.last_step:
-            hidden, targets, weights = h, targets[-1:], torch.ones(1)
+    def loss(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         if self.net.loss == "mse":
             losses = (self.head(hidden) - targets).square().sum(-1) / 2
         else:
             losses = functional.cross_entropy(self.head(hidden).flatten(0, 1), targets.flatten(), reduction="none")
-        return (losses.view(len(weights), -1) * weights[:, None]).mean()
+        return losses.view(len(weights), -1).mean(1) @ (weights / weights.sum())
 
     def trained(self) -> ck.OnlineRNN:
-        kind = ReadsLastStep if self.last_step else ck.OnlineRNN
-        return kind.from_torch(self.rnn, self.head, tokens=self.net.tokens, loss=self.net.loss)
+        options = {name: getattr(self.net, name) for name in ("tokens", "loss", "sequence_loss")}
+        return ck.OnlineRNN.from_torch(self.rnn, self.head, **options)

@@ -1,4 +1,4 @@
-"""Rules that, like COLA, update at every step and keep no history. Their gradients are in closed form.
+"""The paper's rivals that the kernels lack. They update at every step, and their gradients are in closed form.
 
 B rows, H units, and P = H + D + 1 entries of pre = [h_prev u 1]. W is [P, H], so that h = tanh(pre W).
 """
@@ -12,10 +12,10 @@ from bench.rivals.learner import Batch, Learner
 
 
 class OneStep(Learner):
-    """BPTT truncated at one step. The other rules differ from it in `credit`."""
+    """BPTT truncated at one step. The rivals differ from it in `credit` or `update`."""
 
     def __init__(self, net: ck.OnlineRNN) -> None:
-        self.W, self.V = net.model().weights
+        self.W, self.V = net.weight_l0, net.readout
         super().__init__(net, [self.W, self.V])
 
     def learn(self, batch: Batch) -> None:
@@ -26,15 +26,14 @@ class OneStep(Learner):
             self.update()
 
     def start(self, rows: int) -> None:
-        self.h = self.r = self.W.new_zeros(rows, self.W.shape[1])
+        self.h = self.W.new_zeros(rows, self.W.shape[1])
         self.one = self.W.new_ones(rows, 1)
 
     def gradients(self, u: Tensor, y: Tensor, w: float) -> tuple[Tensor, Tensor]:
         """Makes a step, and estimates the gradients of its loss, averaged over rows."""
         pre = torch.cat([self.h, u, self.one], 1)
         self.h = (pre @ self.W).tanh_()
-        self.r = self.h.lerp(self.r, self.net.readout_decay)
-        post = torch.cat([self.r, self.one], 1)
+        post = torch.cat([self.h, self.one], 1)
         o = post @ self.V.T
         e = o - y if self.net.loss == "mse" else o.softmax(1).scatter_add_(1, y[:, None], -self.one)
         e *= w / len(e)
@@ -48,38 +47,17 @@ class OneStep(Learner):
         self.optimizer.step()
 
 
-class Traces(OneStep):
-    """Keeps, for each row, the derivative of each unit by its own weights: [H, B, P]."""
+class SnAp1(OneStep):
+    """Menick et al., 2021: RTRL that keeps only a unit's effect on itself. Exact when W_hh is diagonal."""
 
     def start(self, rows: int) -> None:
         super().start(rows)
         self.trace = None  # so that the old one and the new are not held together
-        self.trace = self.W.new_zeros(self.W.shape[1], rows, len(self.W))
+        self.trace = self.W.new_zeros(self.W.shape[1], rows, len(self.W))  # each unit's derivative by its own weights
 
-    def through_trace(self, decay: Tensor | float, slope: Tensor, pre: Tensor, g: Tensor) -> Tensor:
-        self.trace.mul_(decay).addcmul_(slope.T[..., None], pre)
+    def credit(self, pre: Tensor, slope: Tensor, g: Tensor) -> Tensor:
+        self.trace.mul_((slope * self.W.diagonal()).T[..., None]).addcmul_(slope.T[..., None], pre)
         return (g.T.contiguous()[:, None] @ self.trace)[:, 0].T.contiguous()
-
-
-class SnAp1(Traces):
-    """Menick et al., 2021: RTRL that keeps only a unit's effect on itself. Exact when W_hh is diagonal."""
-
-    def credit(self, pre: Tensor, slope: Tensor, g: Tensor) -> Tensor:
-        return self.through_trace((slope * self.W.diagonal()).T[..., None], slope, pre, g)
-
-
-class EProp(Traces):
-    """Bellec et al., 2020, with symmetric feedback. Exact when W_hh is 0.
-
-    A tanh unit has no leak, so the trace's only memory is the leaky readout's. Without that it would be OneStep.
-    """
-
-    def __init__(self, net: ck.OnlineRNN, readout_decay: float = 0.5) -> None:
-        super().__init__(net)
-        net.readout_decay = readout_decay
-
-    def credit(self, pre: Tensor, slope: Tensor, g: Tensor) -> Tensor:
-        return self.through_trace(self.net.readout_decay, (1 - self.net.readout_decay) * slope, pre, g)
 
 
 class UORO(OneStep):

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 import cola_kernels as ck
-from cola_kernels.nn.pooling import sequence_weights
 from cola_learn.training import Plan, Sequences, Stream
 from cola_learn.training.sequences import shuffled
 
-STREAM_WINDOW = 30  # steps of a stream in one batch, and so the reach of BPTT there
+STREAM_STEPS = 256  # of a stream in one batch; a multiple of the windows in use
 
 
 class Batch(NamedTuple):
@@ -23,11 +22,11 @@ class Batch(NamedTuple):
 
 
 class Learner:
-    """Trains an OnlineRNN's weights with Adam, by a rule other than COLA."""
+    """Trains an OnlineRNN's weights with Adam, in plain PyTorch."""
 
     def __init__(self, net: ck.OnlineRNN, parameters: Iterable[Tensor]) -> None:
         self.net = net
-        self.optimizer = torch.optim.Adam(parameters, net.lr, fused=True)
+        self.optimizer = torch.optim.Adam(parameters, net.lr, betas=(0.9, 0.99), fused=True)
 
     def learn(self, batch: Batch) -> None:
         raise NotImplementedError
@@ -47,7 +46,7 @@ def batches(net: ck.OnlineRNN, data: Sequences | Stream, plan: Plan) -> Iterator
     """Each batch, after the share of the plan that comes before it. Sequences are of one length."""
     if isinstance(data, Stream):
         done, one_hot = 0.0, torch.eye(net.input_size)
-        for call in data.calls(net, replace(plan, call_steps=STREAM_WINDOW), 0):
+        for call in data.calls(net, replace(plan, call_steps=STREAM_STEPS), 0):
             inputs, targets = call.arguments["inputs"], call.arguments["targets"]
             if net.tokens:
                 inputs, targets = torch.nn.functional.embedding(inputs.long(), one_hot), targets.long()
@@ -55,7 +54,7 @@ def batches(net: ck.OnlineRNN, data: Sequences | Stream, plan: Plan) -> Iterator
             done = call.done
         return
     steps, total = data.lengths[0], round(plan.epochs * len(data))
-    weights = sequence_weights(steps, torch.tensor([steps]), ramp=True, classes=net.loss != "mse")[:, 0].float()
+    weights = net.sequence_weights(steps, torch.tensor([steps]))[:, 0].float()
     for number, order in enumerate(shuffled(len(data), total, plan.batch_size, plan.seed)):
         part = data[order]
         targets = torch.from_numpy(part.targets)

@@ -6,8 +6,8 @@ import torch
 
 import cola_kernels as ck
 from bench.rivals.backward import BPTT
-from bench.rivals.forward import FPTT, UORO, EProp, OneStep, SnAp1
-from bench.rivals.learner import Batch
+from bench.rivals.forward import FPTT, UORO, OneStep, SnAp1
+from bench.rivals.learner import Batch, batches
 from cola_learn.training import Plan, Sequences, Stream
 from tests.support import assert_close
 
@@ -23,13 +23,12 @@ def case(request):
 
 def unrolled(net, batch, window=T):
     """The weights as leaves, and each step's loss, with the graph cut after every `window` steps."""
-    W, V = (weight.detach().clone().requires_grad_() for weight in net.parameters())
-    h = r = torch.zeros(B, H).double()
+    W, V = (weight.detach().clone().requires_grad_() for weight in (net.weight_l0, net.readout))
+    h = torch.zeros(B, H).double()
     losses = []
     for t, (u, y, w) in enumerate(zip(*batch[:3], strict=True)):
         h = torch.tanh((h if t % window else h.detach()) @ W[:H] + u @ W[H:-1] + W[-1])
-        r = net.readout_decay * r + (1 - net.readout_decay) * h
-        o = r @ V[:, :-1].T + V[:, -1]
+        o = h @ V[:, :-1].T + V[:, -1]
         losses.append(w * ((o - y).square().sum() / 2 / B if net.loss == "mse" else torch.nn.CrossEntropyLoss()(o, y)))
     return (W, V), losses
 
@@ -54,11 +53,6 @@ def test_snap1_is_exact_when_units_feed_back_only_to_themselves(case):
     assert_sums_to_autograds_gradient(SnAp1(case[0]), case[1])
 
 
-def test_eprop_is_exact_when_all_memory_is_in_the_readout(case):
-    case[0].weights().hh.zero_()
-    assert_sums_to_autograds_gradient(EProp(case[0]), case[1])
-
-
 def test_uoro_is_exact_in_the_mean_over_all_its_random_signs(case, monkeypatch):
     every = torch.cartesian_prod(*[torch.tensor([0.0, 1.0]).double()] * (T * H))
     draws = iter(every.repeat_interleave(B, 0).split(H, 1))
@@ -81,27 +75,25 @@ def test_fptt_descends_its_regularised_loss_and_moves_its_averages(case):
         assert_close(now[1], (mean + now[0]) / 2 - now[2] / 0.6, 1e-10)
 
 
-@pytest.mark.parametrize(("window", "last_step"), [(T, False), (T, True), (2, False)])
-@pytest.mark.parametrize("fused", [False, True])
-def test_bptt_has_autograds_gradient_over_its_window(case, window, last_step, fused):
-    net, batch = case
-    net.lr = 0
-    learner = BPTT(net, window, last_step)
-    if fused:
-        learner.fuse()
-    learner.learn(batch)
-    (W, V), losses = unrolled(net, batch, window)
-    (losses[-1] if last_step else sum(losses[-window:])).backward()
-    actual = torch.cat([learner.rnn.weight_hh_l0.grad.flatten(), learner.head.weight.grad.flatten()])
-    expected = torch.cat([W.grad[:H].T.flatten(), V.grad[:, :-1].flatten()])
-    assert_close(actual / actual.norm(), expected / expected.norm(), 1e-10)  # clipping changes the length
+@pytest.mark.parametrize(("window", "sequence_loss"), [(4, "last"), (2, "all")])
+def test_pytorchs_bptt_and_the_kernels_learn_the_same_net(window, sequence_loss):
+    x = np.random.default_rng(0).standard_normal((6, 4, 3))
+    options = {"rule": "bptt", "window": window, "sequence_loss": sequence_loss, "dtype": torch.float64}
+    data, net = Sequences.of(x, np.arange(6) % 2), ck.OnlineRNN(3, 5, 2, cell="lstm", **options)
+    learner = BPTT(net)
+    learner.rnn.bias_hh_l0.requires_grad_(False)  # the fused layer has one bias
+    for _, batch in batches(net, data, Plan(2, 3)):
+        learner.learn(batch)
+        net.learn(batch.inputs, batch.targets[0])
+    assert_close(learner.trained().weight_l0, net.weight_l0 + net.weight_l0_lead, 1e-5)
 
 
-@pytest.mark.parametrize("rival", [BPTT, OneStep, SnAp1, EProp, UORO, FPTT])
+@pytest.mark.parametrize("rival", [BPTT, OneStep, SnAp1, UORO, FPTT])
 def test_each_rival_learns_sequences_and_a_stream(rival):
     x = np.random.default_rng(0).standard_normal((200, 2, 1), np.float32)
     sequences, stream = Sequences.of(x, (x.sum((1, 2)) > 0).astype(int)), Stream.next_step(np.arange(400) % 3)
-    learners = rival(ck.OnlineRNN(1, 8, 2, lr=0.05)), rival(ck.OnlineRNN(3, 8, 3, tokens=True, lr=0.1))
+    nets = ck.OnlineRNN(1, 8, 2, rule="bptt", lr=0.05), ck.OnlineRNN(3, 8, 3, rule="bptt", tokens=True, lr=0.1)
+    learners = [rival(net) for net in nets]
     learners[0].fit(sequences, Plan(4, 20))
     learners[1].fit(stream, Plan(2, 4))
     assert sequences.score(learners[0].trained()) > 0.85

@@ -21,7 +21,7 @@ def tuned_options(task: Task) -> str:
     """For the help: the task's recipes, as the options that would give them."""
     lines = []
     for recipe in task.recipes:
-        options = {name: value for name, value in asdict(recipe).items() if value is not None and name != "seed"}
+        options = {name: value for name, value in asdict(recipe).items() if value not in (None, 0)}
         lines.append(" ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items()))
     return "\n\n".join(["The defaults are the first line that suits your --cell and --rule:", *lines])
 
@@ -42,6 +42,8 @@ def train_command(task: Task) -> Callable[..., None]:
         gain: Annotated[float | None, Option(help="The scale of the first recurrent weights.")] = None,
         mu_max: Annotated[float | None, Option(help="The cap on COLA's loop gain; 0 is one-step BPTT.")] = None,
         readout_lr_ratio: Annotated[float | None, Option(help="The readout's rate over lr.")] = None,
+        readout_decay: Annotated[float | None, Option(help="What a step leaves of the readout's trace.")] = None,
+        weight_decay: Annotated[float | None, Option()] = None,
         update: Annotated[str | None, Option(help="normalized, adam, or the paper's plain sgd.")] = None,
         length: Annotated[int | None, Option(help="Steps in a sequence.", hidden=not task.recipe.length)] = None,
         seed: common.Seed = 0,

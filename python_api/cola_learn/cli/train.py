@@ -20,7 +20,7 @@ from cola_learn.tasks.groups import folds
 from cola_learn.training import Dataset, Progress
 
 LOSS_POINTS, SCORE_POINTS = 1000, 10  # the most on a learning curve
-LAYER_DEFAULTS = ("window", "sequence_loss", "lr", "gain", "mu_max", "readout_lr_ratio", "update")
+LAYER_DEFAULTS = ("window", "sequence_loss", "lr", "gain", "mu_max", "readout_lr_ratio", "readout_decay", "update")
 
 
 class Run(NamedTuple):

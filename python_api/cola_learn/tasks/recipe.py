@@ -25,6 +25,8 @@ class Recipe:
     gain: float | None = None
     mu_max: float | None = None
     readout_lr_ratio: float | None = None
+    readout_decay: float | None = None
+    weight_decay: float = 0.0  # a fixed data set seldom needs it
     update: str | None = None
     seed: int = 0
     length: int | None = None  # of the sequences, in a task that makes its own
@@ -33,12 +35,13 @@ class Recipe:
         return Plan(self.epochs, self.batch_size, self.seed)
 
     def settings(self) -> dict[str, Any]:
-        """The layer's arguments that are set. A fixed data set needs no weight decay."""
-        names = "rule", "window", "sequence_loss", "lr", "gain", "mu_max", "readout_lr_ratio", "update"
+        """The layer's arguments that are set."""
+        names: tuple[str, ...] = "rule", "window", "sequence_loss", "lr", "gain", "mu_max", "update", "weight_decay"
+        names += "readout_lr_ratio", "readout_decay"
         settings = {name: value for name in names if (value := getattr(self, name)) is not None}
         if self.rule == Recipe(cell=self.cell).rule_in_use:
             del settings["rule"]  # a layer with only one rule takes no such argument
-        return settings | {"weight_decay": 0.0}
+        return settings
 
     @property
     def rule_in_use(self) -> str:
@@ -68,14 +71,18 @@ def choose(recipes: Sequence[Recipe], named: dict[str, Any]) -> Recipe:
     usual = max(recipes, key=fit)
     recipe = replace(usual, **named)
     if cell not in (None, usual.cell):
-        recipe = replace(recipe, rule=rule, gain=named.get("gain"), memory=named.get("memory"))
+        recipe = replace(_without_tuning(recipe, named, "gain", "memory", "readout_decay"), rule=rule)
     elif rule:
         recipe = replace(recipe, rule=rule)
     if (recipe.rule_in_use == "cola") != (usual.rule_in_use == "cola"):
-        recipe = replace(recipe, window=named.get("window"), update=named.get("update"))
+        recipe = _without_tuning(recipe, named, "window", "update", "weight_decay")
     if "lr" in named or usual.lr is None:
         return recipe
     # A tuned rate suits only its own cell and update, and is too noisy for a smaller batch.
     if (recipe.cell, recipe.update_in_use) != (usual.cell, usual.update_in_use):
         return replace(recipe, lr=None)
     return replace(recipe, lr=usual.lr * min(1, recipe.batch_size / usual.batch_size) ** 0.5)
+
+
+def _without_tuning(recipe: Recipe, named: dict[str, Any], *names: str) -> Recipe:
+    return replace(recipe, **{name: named.get(name, getattr(Recipe, name)) for name in names})

@@ -38,19 +38,21 @@ ROW_MNIST = Task(
     "row-mnist",
     "Classify MNIST digits, one row of 28 pixels a step.",
     lambda source: classification(read_mnist(source.path), source),
-    Recipe(lr=0.05, gain=0.5),
+    Recipe(cell="gru", window=28, sequence_loss="last", epochs=3, batch_size=32, lr=0.006),
+    others=(Recipe(lr=0.05, gain=0.5),),
 )
 PSMNIST = Task(
     "psmnist",
     "Classify MNIST digits, one pixel a step in a shuffled order: 784 steps.",
     load_psmnist,
-    Recipe(256, 2, "lru", sequence_loss="last", epochs=8, lr=0.8),
+    Recipe(256, num_layers=2, cell="lru", sequence_loss="last", epochs=8, lr=0.8),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(
     "har",
     "Classify activities from 128 steps of a phone's motion sensors.",
     load_har,
-    Recipe(epochs=5, batch_size=128),
+    Recipe(64, cell="gru", window=64, memory=8, epochs=8, batch_size=32, lr=0.012, weight_decay=0.1),
+    others=(Recipe(epochs=5, batch_size=128),),
     data_file=har_file,
 )

@@ -66,7 +66,8 @@ ADDING = Task(
     "adding",
     "Add the two marked values in a sequence. Needs no data.",
     load_adding,
-    Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),
+    Recipe(32, cell="gru", rule="eprop", window=25, sequence_loss="last", epochs=1, batch_size=16, lr=0.03, length=50),
+    others=(Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),),
 )
 DELAYED_XOR = Task(
     "delayed-xor",
@@ -86,7 +87,7 @@ EVIDENCE = Task(
     "Count spiking cues on the left and the right, and say after a delay which side had more. Needs no data.",
     load_evidence,
     Recipe(
-        64, cell="radlif", rule="eprop", window=10, sequence_loss="last", epochs=2, batch_size=32, lr=0.03, length=100
+        64, cell="radlif", rule="eprop", window=10, sequence_loss="last", epochs=4, batch_size=32, lr=0.06, length=100
     ),
 )
 LORENZ = Task(
