@@ -36,7 +36,7 @@ class BPTT(Learner):
             losses = (self.head(hidden) - targets).square().sum(-1) / 2
         else:
             losses = functional.cross_entropy(self.head(hidden).flatten(0, 1), targets.flatten(), reduction="none")
-        return losses.view(len(weights), -1).mean(1) @ (weights / weights.sum())
+        return losses.view(len(weights), -1).mean(1) @ (weights / weights.sum()).to(losses)
 
     def trained(self) -> ck.OnlineRNN:
         options = {name: getattr(self.net, name) for name in ("tokens", "loss", "sequence_loss")}

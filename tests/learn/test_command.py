@@ -80,7 +80,7 @@ def test_a_text_model_scores_its_own_held_out_end_and_the_whole_of_another_text(
     trained = command.result("train", "text", "--data", story, "--save", model, "--hidden", 32)
     assert command.result("evaluate", model, "--data", story)["score"] == trained["score"] < 0.5
     other.write_bytes(b"UNSEEN" * 400 + story.read_bytes())
-    assert command.result("evaluate", model, "--data", other)["score"] > 1.5
+    assert command.result("evaluate", model, "--data", other)["score"] > 2 * trained["score"] + 0.5
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "crash"])

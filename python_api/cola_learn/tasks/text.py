@@ -1,12 +1,15 @@
 """Predicting the next byte of a text."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 from cola_learn.data.files import read_file
 from cola_learn.data.text import encode, read_ptb, read_text, read_wikitext
 from cola_learn.tasks.task import Problem, Recipe, Source, Task
 from cola_learn.training import Stream
+
+LEAST_ROW_BYTES = 500  # a short text gets fewer rows, or it would be over after a few windows
 
 
 def next_byte(texts: list[bytes], notes: dict[str, Any]) -> Problem:
@@ -25,7 +28,11 @@ def load_text(source: Source) -> Problem:
     notes = {"checksum": checksum} | source.notes
     # To a saved model, all of another text is new.
     test = text[-held:] if notes["checksum"] == checksum else text
-    return next_byte([text[: -2 * held], text[-2 * held : -held], test], notes)
+    problem = next_byte([text[: -2 * held], text[-2 * held : -held], test], notes)
+    if source.recipe.rule_in_use == "cola" or "batch_size" in source.named:
+        return problem
+    rows = min(source.recipe.batch_size, -(-len(text) // LEAST_ROW_BYTES))
+    return replace(problem, recipe=replace(source.recipe, batch_size=rows))
 
 
 PTB_CHAR = Task(
