@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds, tests and times the GPU back end within 8 minutes, offline, with the packages that $PYTHON already has.
+# Builds, tests and times the GPU back end within 10 minutes, offline, with the packages that $PYTHON already has.
 # Without a GPU it rehearses the same stages through Triton's interpreter, and records nothing.
 set -u
 cd "$(dirname "$0")/.."
@@ -40,16 +40,17 @@ stage() {
 }
 
 pytest=("$python" -m pytest -q --tb=short -p no:cacheprovider)
-suite=(tests/nn tests/ops tests/gpu --ignore tests/gpu/test_compile.py --ignore tests/gpu/test_hardware.py)
+suite=(tests/nn tests/ops tests/conv tests/gpu --ignore=tests/gpu/test_{compile,first_contact,hardware}.py)
 stage "build" 120 "$python" setup.py -q build_ext --inplace
-stage "the suite" 230 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m "triton and not full" "${suite[@]}"
-stage "races, hangs and large sizes" 290 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m "" tests/gpu/test_hardware.py
-stage "training" 310 "$python" -m cola_learn train adding "${training[@]}"
+stage "cola-kernels check" 260 "$python" -m cola_learn check
+stage "the suite" 360 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m "triton and not full" "${suite[@]}"
+stage "races, hangs and large sizes" 420 env OMP_NUM_THREADS=1 "${pytest[@]}" "${workers[@]}" -m "" tests/gpu/test_hardware.py
+stage "training" 435 "$python" -m cola_learn train adding "${training[@]}"
 if ((${#workers[@]})); then
-    stage "compiling for the benchmark" 360 "${pytest[@]}" "${workers[@]}" --benchmark-disable bench/test_gpu.py
+    stage "compiling for the benchmark" 480 "${pytest[@]}" "${workers[@]}" --benchmark-disable bench/test_gpu.py
 fi
 benchmarks=(bench/test_gpu.py bench/test_rnn.py -k "test_gpu or cuda")
-stage "the benchmark" 465 env BENCH_RESULTS="${BENCH_RESULTS:-bench/results/gpu}" "${pytest[@]}" $record "${benchmarks[@]}"
+stage "the benchmark" 585 env BENCH_RESULTS="${BENCH_RESULTS:-bench/results/gpu}" "${pytest[@]}" $record "${benchmarks[@]}"
 
 printf '\n'
 printf '%s\n' "${summary[@]}"

@@ -60,12 +60,24 @@ def in_graph(build):
     return graphed
 
 
-def ours(x, y, H, K, backend="triton", dtype=None, members=None):
-    nets = [ck.OnlineRNN(D, H, K, backend=backend, device=DEVICE) for _ in range(members or 1)]
+def ours(x, y, H, K, dtype=None, members=None):
+    nets = [ck.OnlineRNN(D, H, K, backend="triton", device=DEVICE) for _ in range(members or 1)]
     learn = (ck.Ensemble(nets) if members else nets[0]).learn
     train = torch.autocast(DEVICE.type, dtype, enabled=dtype is not None)(partial(learn, x, y))
-    train()  # with the harness's own warm-up, this also captures the tiled path's graphs
+    train()  # with the harness's own warm-up, this also builds the tiled path's graphs
     return train
+
+
+def with_timed_paths(*arguments):
+    train = ours(*arguments)
+
+    def timed():
+        torch.backends.cudnn.benchmark = not REHEARSAL
+        train()
+        torch.backends.cudnn.benchmark = False
+
+    timed()
+    return timed
 
 
 def bptt_in(dtype):
@@ -76,7 +88,7 @@ compiled = partial(peers.compiled_loop, backend="eager" if REHEARSAL else "induc
 # Table, name, builder, steps per call. A name that comes twice is reported at its better time.
 CONTENDERS = [
     (TF32, OURS, ours, 1024),
-    (TF32, 'backend="auto"', partial(ours, backend="auto"), 1024),
+    (TF32, "with cudnn.benchmark", with_timed_paths, 1024),
     *((TF32, "nn.RNN, BPTT", peers.bptt, T) for T in (128, 1024)),
     (TF32, "compiled PyTorch in a CUDA graph", in_graph(compiled), 64),
     *((TF32, "JAX scan", partial(peers.jax_scan, unroll=unroll), 512) for unroll in (1, 8)),

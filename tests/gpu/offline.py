@@ -6,7 +6,7 @@ This needs a process without TRITON_INTERPRET.
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 from unittest import mock
 
@@ -99,6 +99,18 @@ def rnn_calls(capability, B, H, precision, **options):
             both_passes(layer.train(training), 2, B, lengths=[2] * B if layer.bidirectional else None)
         for prev, scored in (None, None), (torch.ones(4, B, H), torch.ones(B)):
             ck.ops.teaching_signal(*torch.ones(2, B, H), stats, prev, scored, backend="triton")
+    return [usage(kernel) for kernel in kernels]
+
+
+def cell_scans(capability, cell, units):
+    """The kernels of an autograd layer's exact passes, and of a window with every mask."""
+    torch.backends.cudnn.allow_tf32 = True
+    layer = ck.Recurrent(2, units, cell=cell, backend="triton")
+    net = ck.OnlineRNN(2, units, 2, cell=cell, rule="eprop", window=2, backend="triton")
+    with compiling_for(capability) as kernels:
+        layer(torch.zeros(2, 32, 2))[0].sum().backward()
+        with suppress(FloatingPointError):  # no kernel has run
+            net.learn(**make_data(net, 2, 32, lengths=True, resets=True))
     return [usage(kernel) for kernel in kernels]
 
 

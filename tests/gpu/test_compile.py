@@ -117,6 +117,17 @@ def test_the_scans(compiler, capability, B, H, precision):
     assert_within_budget(usages, capability)
 
 
+# Each cell at the widest that is resident, and some that are not.
+CELL_SCANS = [("radlif", 128), ("egru", 64), ("gru", 64), ("lstm", 64), ("lru", 100), ("lstm", 512), ("radlif", 200)]
+
+
+@pytest.mark.parametrize(("capability", "cell", "units"), list(cases(CELL_SCANS, [(80, "gru", 64)])))
+def test_the_scans_of_each_cell(compiler, capability, cell, units):
+    usages = compiler(offline.cell_scans, capability, cell, units)
+    assert len(usages) >= 5
+    assert_within_budget(usages, capability)
+
+
 @pytest.mark.parametrize("path", ["single", *(pytest.param(p, marks=pytest.mark.full) for p in ("split", "tiled"))])
 def test_a_hundred_lengths_compile_once(compiler, path):
     after_one, after_all = compiler(offline.compilations_over_lengths, path)

@@ -44,6 +44,9 @@ LAYERS = {
     "EGRU": (lambda: ck.EGRU(4, 9, 3), learn),
     "ConvRNN": (lambda: ck.ConvRNN(1, 2, 3), lambda net, x, y: learn(net, x.reshape(5, 2, 1, 2, 2), y)),
     "RNN": (lambda: ck.RNN(4, 9, bidirectional=True), backpropagate),
+    "LSTM": (lambda: ck.LSTM(4, 9, num_layers=2), backpropagate),
+    "Recurrent": (lambda: ck.Recurrent(4, 8, cell="lru"), backpropagate),
+    "windows": (lambda: ck.OnlineRNN(4, 9, 3, cell="gru", rule="eprop", window=2), learn),
     "SLP": (lambda: slp.Network((4, 6, 3)), classify),
     "SLP by gradients": (lambda: slp.Network((4, 6, 3), engine="gradient"), classify),
 }
@@ -102,6 +105,17 @@ def test_a_bad_value_is_named_and_changes_nothing(kind):
         with pytest.raises(ValueError, match=r"targets\[3, 1\] is 7"):
             net.learn(x.to(device), y.to(device))
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_host_copies_do_not_hide_a_mix_of_devices():
+    with pretending(capability=75) as device:
+        x, y = data()
+        with pytest.raises(RuntimeError, match="is on cpu, expected cuda:0"):
+            ck.LSTM(4, 9, device=device)(x)
+        with pytest.raises(RuntimeError, match="is on cuda:0, expected cpu"):
+            ck.LSTM(4, 9)(x.to(device))
+        with pytest.raises(ValueError, match="is on cuda:0, expected cpu"):
+            ck.OnlineRNN(4, 9, 3).learn(x.to(device), y)
 
 
 def test_host_copies_refuse_a_capture():

@@ -4,6 +4,7 @@ Without one, `make gpu-check` runs a small version of those that the interpreter
 """
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,6 +85,32 @@ def test_a_wide_layers_replayed_graphs_equal_the_reference(rule):
     oracle, T = twin(layer), size(70, 1)
     for seed in range(3):
         assert_all_close(both_passes(layer, T, 3, seed=seed), both_passes(oracle, T, 3, seed=seed), 2e-4)
+
+
+def test_replayed_windows_give_each_call_exactly_its_own_updates():
+    net = TRITON.net(5, size(40, 4), 3, cell="lstm", rule="eprop", window=3, dtype=torch.float64)
+    for seed in range(3):
+        assert_matches_reference(net, make_data(net, size(20, 4), 3, seed=seed, resets=True))
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{"num_layers": 2}, {"cell": "lstm"}], ids=["tiled", "windows"])
+def test_our_graphs_leave_another_threads_dropout_and_synchronisation_alone(options):
+    net, done = TRITON.net(5, 200, 3, **options), threading.Event()
+
+    def disturb():
+        while not done.is_set():
+            torch.nn.functional.dropout(torch.randn(100, device="cuda"))
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(disturb)
+        try:
+            for T in [*range(1, 33)] * 2:
+                net.learn(**make_data(net, T, 4))
+        finally:
+            done.set()
+        other.result()
 
 
 def test_more_rows_than_a_second_grid_axis_holds():

@@ -48,7 +48,8 @@ def forward(layer: Layer, backend: str, keep: bool) -> Results:
     if size * layer.units > LARGE_CALL and inputs.is_cpu:
         _check_room(layer, passes, keep)
     try:
-        return passes.forward(layer, keep)
+        # Copies on the host would hide a mix of devices from the back end.
+        return passes.forward(layer if inputs.is_cpu else checked(layer), keep)
     except ValueError:
         pass  # `checked` names the cause, or mends it
     return passes.forward(checked(layer), keep)

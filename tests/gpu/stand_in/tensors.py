@@ -113,8 +113,11 @@ def pretending(device="cuda:0", capability=90, hip=None):
 
     def on_the_host_only(function):
         def checked(*arguments):
-            assert not any(map(is_marked, tensors_in(arguments))), "the extension was given a tensor on the device"
-            return function(*arguments)
+            if not any(map(is_marked, tensors_in(arguments))):
+                return function(*arguments)
+            if function.__name__ == "run_online_short":  # which declines whatever is unusual
+                return None
+            raise ValueError("the extension was given a tensor on the device")
 
         return checked
 
