@@ -22,9 +22,6 @@ if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mprfchw"]
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
-# The kernels are vector code already, so of -O3 they need only its vectoriser and its unrolling.
-OPTIMISE = ["-O2", "-ftree-vectorize"]
-GCC_OPTIMISE = ["-fpeel-loops", "-fvect-cost-model=dynamic", "--param=vect-epilogues-nomask=0"]
 # On x86 the baseline serves only processors without AVX2, which are rare, so it is built quickly instead.
 FALLBACK = "baseline" if "avx2" in INSTRUCTION_SETS else None
 
@@ -43,33 +40,31 @@ def sources(pattern: str) -> list[str]:
 class BuildPerInstructionSet(build_ext):
     """Compiles csrc/bindings once and csrc/kernels once for each instruction set."""
 
-    def supported(self, flags: list[str], program: str = "int main() {}") -> list[str]:
-        """The flags if the compiler builds the program with them, and otherwise none."""
+    def openmp_flags(self) -> list[str]:
+        """Without OpenMP the kernels run on one thread."""
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
-            probe.write_text(program)
+            probe.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=flags)
-                self.compiler.link_executable(objects, "probe", folder, extra_postargs=flags, target_lang="c++")
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"], target_lang="c++")
             except (CompileError, LinkError):
                 return []
-        return flags
+        return ["-fopenmp"]
 
-    def joined(self, files: list[str]) -> str:
-        """One file that includes them all. Each binding alone would spend five seconds on pybind11's own code."""
-        whole = Path(self.build_temp, "bindings.cpp")
+    def joined(self, folder: str) -> str:
+        """One file that includes all of a folder's, so that pybind11 and the shared templates are compiled once."""
+        whole = Path(self.build_temp, f"{folder}.cpp")
         whole.parent.mkdir(parents=True, exist_ok=True)
-        whole.write_text("".join(f'#include "{Path(file).relative_to("csrc")}"\n' for file in files))
+        whole.write_text("".join(f'#include "{folder}/{Path(file).name}"\n' for file in sources(f"{folder}/*.cpp")))
         return str(whole)
 
     def build_extension(self, ext: Pybind11Extension) -> None:
-        # Without OpenMP the kernels run on one thread.
-        openmp = self.supported(["-fopenmp"], "#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
-        optimise = OPTIMISE + self.supported(GCC_OPTIMISE)
-        jobs = [(self.joined(ext.sources), "bindings", ["-O2"])]
+        openmp = self.openmp_flags()
+        kernels, jobs = self.joined("kernels"), [(self.joined("bindings"), "bindings", ["-O2"])]
         for isa, flags in INSTRUCTION_SETS.items():
-            flags = [f"-DCOLA_ISA={isa}", *(["-O1"] if isa == FALLBACK else optimise), *KERNEL_FLAGS, *flags]
-            jobs += [(source, isa, flags) for source in sources("kernels/*.cpp")]
+            flags = [f"-DCOLA_ISA={isa}", "-Og" if isa == FALLBACK else "-O3", *KERNEL_FLAGS, *flags]
+            jobs.append((kernels, isa, flags))
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:
             source, folder, flags = job
@@ -78,7 +73,7 @@ class BuildPerInstructionSet(build_ext):
             return self.compiler.compile([source], folder, include_dirs=ext.include_dirs, extra_postargs=flags)[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, jobs))
+            objects = list(pool.map(compile_one, reversed(jobs)))[::-1]  # the longest jobs first
         flags = [*ext.extra_link_args, *openmp, *SANITIZER_FLAGS]
         self.compiler.link_shared_object(
             objects, self.get_ext_fullpath(ext.name), extra_postargs=flags, target_lang="c++"

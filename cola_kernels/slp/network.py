@@ -245,7 +245,7 @@ class Network(nn.Module):
         check_memory("one batch's steps", 4 * count, "lower steps or batch_size")
 
     def _mask_versions(self) -> list[Any]:
-        masked = [pair for pair in zip(self.weights, self.masks, strict=True) if pair[1] is not None]
+        masked: list[Any] = [pair for pair in zip(self.weights, self.masks, strict=True) if pair[1] is not None]
         return [(id(tensor), version_of(tensor)) for pair in masked for tensor in pair]
 
     def _check_masks(self) -> None:

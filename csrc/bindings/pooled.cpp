@@ -2,10 +2,8 @@
 #include "bindings/reading.h"
 #include "pooled/job.h"
 
-namespace cola {
+namespace cola::pooled {
 namespace {
-
-using namespace pooled;
 
 float* floats(py::handle array, const char* name, Shape shape) {
   return needed(array, name, Type::f32, shape).at<float>();
@@ -44,11 +42,10 @@ void run_pooled(py::handle net, py::handle inputs, py::handle lengths, py::handl
   job.pools = floats(pools, "pools", {B, banks, kPools, U});
   require(all_below(job.sources, banks * U * kSources, 2 * R), "sources");
   require(all_below(job.lengths, B, T + 1), "lengths");
-  run_watched(threads, [&](auto isa, const Runtime& runtime, Watch& watch) { pooled::run<isa()>(job, runtime, watch); });
+  run_watched(threads, [&](auto isa, const Runtime& runtime, Watch& watch) { run<isa()>(job, runtime, watch); });
 }
 
 }  // namespace
+}  // namespace cola::pooled
 
-void bind_pooled(py::module_& module) { module.def("run_pooled", run_pooled); }
-
-}  // namespace cola
+void cola::bind_pooled(py::module_& module) { module.def("run_pooled", pooled::run_pooled); }

@@ -7,6 +7,7 @@
 namespace cola::COLA_ISA::pooled {
 
 using namespace cola::pooled;
+using cola::pooled::Job;
 using V = Vec<float>;
 using Ints = Vec<std::int32_t>;
 

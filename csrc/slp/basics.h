@@ -12,6 +12,8 @@
 namespace cola::COLA_ISA::slp {
 
 using namespace cola::slp;
+using cola::slp::Fault;
+using cola::slp::Layer;
 
 // A matrix whose rows are whole, aligned cache lines. The padding starts as zeros, like the rest.
 template <class Element>

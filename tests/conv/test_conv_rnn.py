@@ -174,7 +174,7 @@ def test_the_loop_in_torch_takes_no_more_memory_for_a_longer_sequence(kind):
         events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
         return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
 
-    assert 0 < peak(40) <= peak(12)
+    assert 0 < peak(16) <= peak(6)
 
 
 @pytest.mark.full

@@ -74,8 +74,8 @@ class SLPClassifier(ClassifierMixin, BaseEstimator):
         epochs = int(np.clip(SAMPLES // len(X), LEAST_EPOCHS, MOST_EPOCHS)) if self.epochs is None else self.epochs
         fresh.net_.fit(X, labels, epochs)
         with self._lock:
-            vars(self).pop("feature_names_in_", None)
-            vars(self).update(fresh.state_dict(), _ranges_are_fixed=True)
+            self.__dict__.pop("feature_names_in_", None)
+            self.__dict__.update(fresh.state_dict(), _ranges_are_fixed=True)
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
@@ -87,7 +87,7 @@ class SLPClassifier(ClassifierMixin, BaseEstimator):
             order = np.random.default_rng(int(other.net_.seen)).permutation(len(X))
             other.net_.learn(X, labels, order=order, lr_scale=0.5)
             other._ranges_are_fixed |= int(other.net_.seen) >= SCALING_SAMPLES
-            vars(self).update(other.state_dict())
+            self.__dict__.update(other.state_dict())
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -124,7 +124,8 @@ class SLPClassifier(ClassifierMixin, BaseEstimator):
         else:
             seed = int(check_random_state(self.random_state).randint(2**31 - 1))
             sizes = [X.shape[1], *np.ravel(self.hidden_size), len(self.classes_)]
-            self.net_: Network = Network(sizes, **{"seed": seed} | self._net_options())
+            options: dict[str, Any] = {"seed": seed} | self._net_options()
+            self.net_: Network = Network(sizes, **options)
             self._built_with = self._settings()
             self.low_, self.high_ = _ranges(X)
             self._ranges_are_fixed = False
@@ -180,13 +181,13 @@ class SLPClassifier(ClassifierMixin, BaseEstimator):
             return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.get_params(deep=False) | self.state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        self.__dict__.update(state, _lock=threading.RLock())
         migrations.upgrade_slp_classifier(self)
 
 
