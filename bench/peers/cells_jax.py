@@ -64,28 +64,6 @@ def _gradient(weights: dict, constants: jax.Array, x: Any, y: Any, live: Any, ka
     return jax.grad(loss)(weights)
 
 
-@partial(jax.jit, static_argnames="surrogate")
-def adam_step(
-    weights: dict,
-    moments: tuple,
-    count: int,
-    rates: dict,
-    constants: jax.Array,
-    batch: tuple,
-    kappa: float,
-    surrogate: str,
-) -> tuple[dict, tuple]:
-    """With the gradient's norm clipped at 1. `batch` is x, y and the live steps; `count` starts at 1."""
-    grads = _gradient(weights, constants, *batch, kappa, surrogate)
-    scale = 1 / jnp.maximum(1, jnp.sqrt(sum((g**2).sum() for g in grads.values())))
-    first = {name: 0.9 * moments[0][name] + 0.1 * scale * g for name, g in grads.items()}
-    second = {name: 0.999 * moments[1][name] + 0.001 * (scale * g) ** 2 for name, g in grads.items()}
-    steps = {
-        name: first[name] / (1 - 0.9**count) / (jnp.sqrt(second[name] / (1 - 0.999**count)) + 1e-8) for name in grads
-    }
-    return {name: weight - rates[name] * steps[name] for name, weight in weights.items()}, (first, second)
-
-
 def bptt(net: ck.OnlineRNN | ck.EGRU, x: Tensor, y: Tensor) -> Callable[[], None]:
     """One training call with plain SGD, the cheapest optimiser."""
     (weights, constants), inputs, labels = parameters(net), jnp.array(x.float().numpy()), jnp.array(y.numpy())
