@@ -50,6 +50,7 @@ class alignas(64) Worker {
 
   void start() {
     feed_.start();
+    readout_.copy_in();
     readout_.start(feed_);
     encoder_.start();
     cell_.start(feed_);
