@@ -2,7 +2,7 @@
 
     python -m bench.conv_accuracy --data DIR --fashion /usr/share/datasets/fashion-mnist [CASE ...]
 
-COLA and mu = 0 run with the defaults of `cola-kernels train`. BPTT starts from the same weights and has the same
+COLA and mu = 0 run with the defaults of `cola-kernels train`. BPTT has the same net,
 loss, batches, epochs and falling rate, with Adam and the gradient's norm clipped at 1. Its settings are searched on
 validation data. Each finished case is written to bench/results/conv_accuracy.json.
 """
@@ -77,7 +77,8 @@ def search(score: Callable[[dict[str, Any]], float], best: dict[str, Any]) -> tu
     return best, tried
 
 
-def run(case: Case, path: Path) -> dict[str, Any]:
+def run(case: Case, path: Path, recorded: dict[str, Any] | None) -> dict[str, Any]:
+    """With `recorded`, BPTT's result is taken from there."""
     task = TASKS[case.task]
     recipe = task.recipe
     problem = task.load(Source(path, recipe, {}))
@@ -93,9 +94,13 @@ def run(case: Case, path: Path) -> dict[str, Any]:
         net = task.new_net(problem, chosen)
         return bptt_images(net, *problem.parts(validate), chosen.plan(), settings)
 
-    settings, tried = search(lambda settings: bptt(settings, True, epochs=SEARCH_EPOCHS), FIRST_RATES)
-    accuracy = {"COLA": [cola()], "mu = 0": [cola(mu_max=0)], "BPTT": [bptt(settings, False)]}
-    bptt_record = {"settings": settings, "search_epochs": SEARCH_EPOCHS, "validation": tried}
+    if recorded:
+        bptt_record, bptt_accuracy = recorded["bptt"], recorded["test_accuracy"]["BPTT"]
+    else:
+        settings, tried = search(lambda settings: bptt(settings, True, epochs=SEARCH_EPOCHS), FIRST_RATES)
+        bptt_record = {"settings": settings, "search_epochs": SEARCH_EPOCHS, "validation": tried}
+        bptt_accuracy = [bptt(settings, False)]
+    accuracy = {"COLA": [cola()], "mu = 0": [cola(mu_max=0)], "BPTT": bptt_accuracy}
     return {
         "test_accuracy": accuracy,
         "net": repr(task.new_net(problem, recipe)),
@@ -109,11 +114,13 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}; all by default")
     parser.add_argument("--data", type=Path, required=True, help="holds mnist/")
     parser.add_argument("--fashion", type=Path, help="Fashion-MNIST's folder; downloaded by default")
+    parser.add_argument("--keep-bptt", action="store_true", help="keep BPTT's recorded result, which is the slow part")
     arguments, file = parser.parse_args(), RESULTS / "conv_accuracy.json"
     for name in arguments.cases:
         case = CASES[name]
-        result = run(case, arguments.data / case.data if case.data else arguments.fashion)
         record = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {"cases": {}}
+        path = arguments.data / case.data if case.data else arguments.fashion
+        result = run(case, path, record["cases"][name] if arguments.keep_bptt else None)
         record["cases"][name], record["environment"] = result, environment()
         RESULTS.mkdir(exist_ok=True)
         file.write_text(json.dumps(record, indent=1) + "\n", encoding="utf-8")

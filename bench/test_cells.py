@@ -1,4 +1,4 @@
-"""The spiking, event-based and convolutional cells beside their peers on the CPU. One label per sequence."""
+"""The spiking and event-based cells beside their peers on the CPU. One label per sequence."""
 
 from functools import partial
 
@@ -14,7 +14,6 @@ every_thread_count = pytest.mark.parametrize("threads", THREAD_COUNTS)
 
 RLIF = Table("RLIF, microseconds per training step, with 10% input spikes; cases are B, D, H")
 EGRU = Table("EGRU, microseconds per training step, with 10% input spikes; cases are B, D, H")
-CONV = Table("ConvRNN, microseconds per training step; cases are the inputs' shape and the hidden channels")
 
 SPIKING_PEERS = {
     "snnTorch, BPTT": ("snntorch", spiking.snntorch_bptt),
@@ -25,10 +24,6 @@ BPTT_PEERS = {
     "eager PyTorch, BPTT": cells_torch.bptt,
     "compiled PyTorch, BPTT": partial(cells_torch.bptt, compiled=True),
     "JAX scan, BPTT": cells_jax.bptt,
-}
-CONV_PEERS = {
-    "BPTT as usually written": partial(cells_torch.bptt, adam=True, tuned=False),
-    "hand-tuned BPTT": cells_torch.bptt,
 }
 SHAPES = [(32, 128, 128), (1, 40, 64), (64, 700, 256)]
 UNTUNED_SHAPES = [(1, 9, 21), (5, 33, 190), (100, 12, 48), (16, 200, 400)]
@@ -43,13 +38,12 @@ def spikes(B, D):
 
 
 def test_the_bptt_peers_run_the_same_cells():
-    x, images = spikes(4, 30)[0], torch.randn(4, 1, 12, 12)
-    egru, radlif, conv = ck.EGRU(30, 9, K), ck.OnlineRNN(30, 9, K, cell="radlif"), ck.ConvRNN(1, 5, K)
+    x = spikes(4, 30)[0]
+    egru, radlif = ck.EGRU(30, 9, K), ck.OnlineRNN(30, 9, K, cell="radlif")
     for net in (egru, radlif):
         theirs = cells_jax.outputs(*cells_jax.parameters(net), x[:20].numpy(), net.readout_decay)
         torch.testing.assert_close(torch.tensor(theirs.tolist()), net(x[:20])[0])
     torch.testing.assert_close(cells_torch.EGRU(egru)(x[:20].float()), egru(x[:20])[0])
-    torch.testing.assert_close(cells_torch.ConvRNN(conv)(images), conv(images)[0])
 
 
 @every_thread_count
@@ -77,18 +71,3 @@ def test_egru(measure, shape, name, threads):
     with on_threads(threads):
         train = partial(net.learn, x, y) if name == OURS else BPTT_PEERS[name](net, x, y)
         measure(EGRU, case(shape), name, train, per=T)
-
-
-@every_thread_count
-@pytest.mark.parametrize("name", [OURS, *CONV_PEERS])
-@pytest.mark.parametrize(
-    ("shape", "H"),
-    [((32, 1, 28, 28), 32), ((128, 3, 32, 32), 64), ((20, 32, 2, 32, 32), 32), ((60, 8, 2, 64, 64), 16)],
-    ids=str,
-)
-def test_conv_rnn(measure, shape, H, name, threads):
-    x, y, net = torch.randn(shape), torch.randint(K, shape[-4:-3]), ck.ConvRNN(shape[-3], H, K)
-    with on_threads(threads):
-        train = partial(net.learn, x, y) if name == OURS else CONV_PEERS[name](net, x, y)
-        kind, steps = ("stills", net.steps) if x.dim() == 4 else ("frames", len(x))
-        measure(CONV, f"{kind} {list(shape)}, {H}", name, train, per=steps)

@@ -15,12 +15,13 @@ from cola_learn.slp.data import load
 from tests.support import data_folder
 
 OURS = "cola-kernels"
+COPY = "a plain copy"  # which `gain` cannot beat on one thread: it reads the matrix twice and writes it once
 STRENGTHS = slp.preset("both", 0.1)
 SHAPES = [(784, 500), (100, 60), (3000, 2100)]  # the kernels were tuned on the first
 SPARSE = [((784, 500), 0.01), ((784, 500), 0.1), ((784, 500), 0.5), ((100_000, 100_000), 0.001)]
 
 DENSE = Table("Microseconds per call on a dense float32 update")
-CSR = Table("Microseconds per call of spread on a CSR float32 update, on one thread")
+CSR = Table("Microseconds per call of spread on a CSR float32 update")
 TRAINING = Table("Microseconds per MNIST training sample, 784-500-10")
 STEP = Table("Microseconds per Adam step on a 784 x 500 layer")
 
@@ -81,21 +82,26 @@ def test_the_peers_compute_the_same():
 
 
 @pytest.mark.parametrize("threads", THREAD_COUNTS)
-@pytest.mark.parametrize("name", [OURS, "NumPy", "numba"])
+@pytest.mark.parametrize("name", [OURS, "NumPy", "numba", COPY])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("operator", ["spread", "gain"])
 def test_dense(measure, operator, shape, name, threads):
-    function = getattr({OURS: slp, "NumPy": slp_numpy, "numba": slp_numba}[name], operator)
-    call = partial(function, update(shape), STRENGTHS, *[slp.radii(shape)] * (operator == "spread"))
+    dW = update(shape)
+    if name == COPY:
+        call = dW.copy
+    else:
+        function = getattr({OURS: slp, "NumPy": slp_numpy, "numba": slp_numba}[name], operator)
+        call = partial(function, dW, STRENGTHS, *[slp.radii(shape)] * (operator == "spread"))
     enter(measure, DENSE, f"{operator}, {shape[0]} x {shape[1]}", name, threads, call)
 
 
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
 @pytest.mark.parametrize("name", [OURS, "numba"])
 @pytest.mark.parametrize(("shape", "density"), SPARSE, ids=str)
-def test_csr(measure, shape, density, name):
+def test_csr(measure, shape, density, name, threads):
     dW = sparse_update(shape, density)
     call = partial(slp.spread, dW, STRENGTHS, slp.radii(shape)) if name == OURS else partial(numba_csr, dW)
-    measure(CSR, f"{shape[0]:,} x {shape[1]:,}, {100 * density:g}%", name, call)
+    enter(measure, CSR, f"{shape[0]:,} x {shape[1]:,}, {100 * density:g}%", name, threads, call)
 
 
 @pytest.mark.parametrize("threads", THREAD_COUNTS)
