@@ -81,6 +81,7 @@ def test_the_height_of_a_one_step_peak_is_learnt(steps, heights, share):
     assert SequenceClassifier(random_state=0).fit(X[:100], y[:100]).score(X[100:], y[100:]) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:the inputs have a typical size")
 def test_a_rare_channel_that_the_scalings_sample_misses_is_still_read():
     X = np.zeros((2000, 16, 128), np.uint8)
     X[0, -1, 1:] = np.arange(127) > 100

@@ -26,7 +26,7 @@ class SequenceClassifier(ClassifierMixin, SequenceEstimator):
     hidden_size, num_layers, lr, gain, mu_max: OnlineRNN's. In `fit` the rate falls linearly to 0.
     window: how many time steps a trained net reads at once. None makes the median sequence 16 windows long, as far
         as 128 values to a window allow; a spiking cell reads single steps.
-    epochs: passes over the data in `fit`. None takes about 100,000 steps of a batch, within 1 to 200 passes.
+    epochs: passes over the data in `fit`. None takes 100,000 steps of a batch (half if gated), within 1 to 200 passes.
     class_weight: a dict from label to weight, or "balanced". It multiplies `sample_weight`.
     channels_first: True takes [N, D, T]. None refuses data that looks so, and False does not look.
     device: where a trained net runs.

@@ -51,7 +51,7 @@ class TrainedNet(PlainState):
     def fit_all(self, data: Sequences, weight: np.ndarray, epochs: float | None, batch_size: int) -> None:
         """The rate falls linearly to 0."""
         data = self._take(data, weight)
-        epochs = defaults.choose_epochs(data.lengths, batch_size) if epochs is None else epochs
+        epochs = defaults.choose_epochs(self.net.cell, data.lengths, batch_size) if epochs is None else epochs
         training.Plan(epochs, batch_size)  # checks them
         count, held_count = epochs * len(data), min(MOST_HELD, int(HELD_SHARE * len(data)))
         first_count = FIRST_PART * count // batch_size * batch_size

@@ -104,8 +104,11 @@ def _choose(source: Source, data: Sequences) -> tuple[Recipe, int]:
     if cell in (defaults.RESONATORS, "conv"):
         return recipe, 1
     window = defaults.choose_window(cell, data.lengths, channels)
+    lengths = -(-data.lengths // window)
     if "epochs" not in source.named:
-        recipe = replace(recipe, epochs=defaults.choose_epochs(-(-data.lengths // window), recipe.batch_size))
+        recipe = replace(recipe, epochs=defaults.choose_epochs(cell, lengths, recipe.batch_size))
+    if recipe.window is None:
+        recipe = replace(recipe, window=defaults.credit_steps(cell, int(lengths.max())))
     tuned_for = Recipe(cell=cell).update_in_use
     if recipe.lr is None and recipe.update_in_use == tuned_for and not defaults.reads_spikes(cell):
         recipe = replace(recipe, lr=defaults.first_rate(cell, recipe.batch_size))
