@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from cola_learn.estimators.common import product
+
 SMOOTHING = 0.25  # mistakes that are presumed beside those seen, so that a few faultless answers do not give certainty
 LEAST_SLOPE = 0.05  # as a share of the usual one
 NEWTON_STEPS = 30
@@ -47,7 +49,7 @@ def calibrate(
         centred = scores - (p * scores).sum(1, keepdims=True)
         gradient = np.append(errors.sum(0), (errors * scores).sum()) + stiffness * (parameters - prior)
         hessian = np.diag(stiffness + np.append(weighted.sum(0), (weighted * centred**2).sum()))
-        hessian[:K, :K] -= weighted.T @ p
+        hessian[:K, :K] -= product(weighted.T, p)
         hessian[:K, K] = hessian[K, :K] = (weighted * centred).sum(0)
         step = np.linalg.solve(hessian, gradient)
         if gradient @ step < 1e-4:

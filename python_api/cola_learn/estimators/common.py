@@ -46,6 +46,12 @@ def seeded(random_state: Any) -> Iterator[int]:
         yield seed
 
 
+def product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """a @ b, on torch's threads, which the kernels share. NumPy's own would then fight them for the cores."""
+    with torch.autocast("cpu", enabled=False):
+        return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
+
+
 def on_host(data: Any) -> Any:
     """A tensor on any device as an array. Anything else stays as it is."""
     if not isinstance(data, torch.Tensor):

@@ -10,6 +10,7 @@ from cola_kernels import checkpoint
 from cola_kernels.spec.pooled import PooledNet
 from cola_learn.estimators import resonators
 from cola_learn.estimators.calibration import calibrate, softmax
+from cola_learn.estimators.common import product
 from cola_learn.estimators.ridge import Ridge
 from cola_learn.estimators.scaling import Scaler, own_steps
 from cola_learn.estimators.sequences import Layout, read_sequences
@@ -60,7 +61,7 @@ class ResonatorNet:
                 np.maximum(features, answer["range"][0], out=features)
                 np.minimum(features, answer["range"][1], out=features)
             # In float64, so that an answer does not depend on which other series are in the call.
-            outputs[rows] = features.astype(float) @ weights
+            outputs[rows] = product(features.astype(float), weights)
         return (outputs + answer["bias"]) * answer["units"]
 
     def fit_all(self, data: Sequences, weight: np.ndarray | None = None) -> None:
@@ -143,7 +144,7 @@ class ResonatorNet:
             "net": self._net._asdict(),
             "range": ridge.range,
             "weights": weights,
-            "bias": bias - solution.mean.astype(float) @ weights,
+            "bias": bias - np.einsum("f,fk->k", solution.mean, weights, dtype=float),
             "units": self._units,
         }
 

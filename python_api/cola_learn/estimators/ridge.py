@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cola_learn.estimators.common import PlainState
+from cola_learn.estimators.common import PlainState, product
 
 # Penalties are relative to the mean square length of a row. The search leaves the usual one only for a clear gain.
 USUAL_PENALTY, LEAST_PENALTY, MOST_PENALTY, CLEAR_GAIN = 1e-2, 1e-5, 1e4, 0.02
 MOST_EMPHASIS = 50  # on a feature that explains all of the targets' variance
 LEAST_GROUP_GAIN = 0.2  # over what a group would explain by chance, as a share of that
+GRAM_BLOCK = 192  # rows
 THINNING = 3  # once there are sums, only one feature in so many is read
 
 
@@ -75,7 +76,7 @@ class Ridge(PlainState):
         # A power of two brings the weights into fp32's range without rounding.
         unit = 2.0 ** np.frexp(self.weight.max())[1]
         z *= np.sqrt(self.weight[rows, None] / unit).astype(np.float32)
-        return unit * (z.T @ z).astype(float)
+        return unit * _gram(z.T).astype(float)
 
     def _factors(self, size: np.ndarray, variance: np.ndarray, cross: np.ndarray, y: np.ndarray) -> np.ndarray:
         """What each centred feature is multiplied by: 0 if it is constant, to the rounding of a number of its `size`.
@@ -84,7 +85,7 @@ class Ridge(PlainState):
         """
         variance = np.where(variance > 1e-11 * size**2 + 1e-30, variance, np.inf)
         norm = y[0] if self.classes else len(y[1]) * y[1]
-        explained = (cross**2 @ (1 / np.where(norm > 1e-20, norm, np.inf)) / variance).clip(0, 1)
+        explained = ((cross**2 / np.where(norm > 1e-20, norm, np.inf)).sum(1) / variance).clip(0, 1)
         by_chance = max(np.count_nonzero(y[0]) - 1 if self.classes else 1, 1) / max(self.seen - 1, 1)
         by_group = np.maximum(explained.reshape(self.groups, -1).mean(1) / by_chance - 1, LEAST_GROUP_GAIN)
         emphasis = np.isfinite(variance) / (1 + 1 / MOST_EMPHASIS - explained)
@@ -93,22 +94,22 @@ class Ridge(PlainState):
 
     def _solve_by_rows(self) -> Solution:
         share = self.weight / self.weight.sum()
-        mean, y_mean = (share.astype(np.float32) @ self.x), share @ self.y
+        mean, y_mean = np.einsum("n,nf->f", share.astype(np.float32), self.x), np.einsum("n,nk->k", share, self.y)
         root = np.sqrt(len(share) * share)[:, None]
         x, y = self.x - mean, root * (self.y - y_mean)
         if np.ptp(root):
             x *= root.astype(np.float32)
         variance = np.einsum("nf,nf->f", x, x) / len(x)
-        cross = x.T @ y.astype(np.float32) / len(x)
+        cross = product(y.T.astype(np.float32), x).T / len(x)
         factors = self._factors(mean, variance, cross, np.array([y_mean, (y**2).mean(0)]))
         x *= factors.astype(np.float32)
         # The second term is a constant feature, so that leaving a row out also refits the bias.
-        kernel = x @ x.T + 10 * root * root.T
+        kernel = _gram(x) + 10 * root * root.T
 
         def trial(penalty: float) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
             inverse = torch.cholesky_inverse(_cholesky(kernel, penalty)).numpy()
-            dual = inverse @ y
-            return dual / (np.diag(inverse)[:, None] * root), lambda: x.T @ dual.astype(np.float32)
+            dual = product(inverse, y)
+            return dual / (np.diag(inverse)[:, None] * root), lambda: product(dual.T.astype(np.float32), x).T
 
         return self._best(trial, np.arange(len(x)), factors, mean, y_mean)
 
@@ -138,7 +139,7 @@ class Ridge(PlainState):
             weights = torch.cholesky_solve(cross, lower).numpy()
             whitened = torch.linalg.solve_triangular(lower, torch.from_numpy(x).T, upper=False)
             leverage = relative_weight * (whitened.square().sum(0).numpy() + 1 / self.seen)
-            return (y - x @ weights) / np.maximum(1 - leverage, 1e-6)[:, None], lambda: weights
+            return (y - product(x, weights)) / np.maximum(1 - leverage, 1e-6)[:, None], lambda: weights
 
         return self._best(trial, rows, factors, mean, y_mean)
 
@@ -163,6 +164,16 @@ class Ridge(PlainState):
         return Solution(
             mean=mean, weights=factors[:, None] * weights(), bias=y_mean, held_out=self.y[rows] - residuals, rows=rows
         )
+
+
+def _gram(x: np.ndarray) -> np.ndarray:
+    """x x^T. It is symmetric, so only the blocks from the diagonal on are multiplied."""
+    gram = np.empty((len(x), len(x)), x.dtype)
+    for first in range(0, len(x), GRAM_BLOCK):
+        rows = slice(first, first + GRAM_BLOCK)
+        gram[rows, first:] = block = product(x[rows], x[first:].T)
+        gram[first:, rows] = block.T
+    return gram
 
 
 def _cholesky(matrix: np.ndarray, penalty: float) -> torch.Tensor:
