@@ -94,20 +94,6 @@ def check_range(name: str, values: np.ndarray) -> None:
         )
 
 
-def column_names(data: Any) -> list[Any] | None:
-    return list(data.columns) if hasattr(data, "columns") else None
-
-
-def in_order(name: str, data: Any, expected: list[Any] | None) -> Any:
-    """A data frame with its columns in the order of the first one seen."""
-    found = None if expected is None else column_names(data)
-    if found is None or expected is None or found == expected:
-        return data
-    if set(found) != set(expected):
-        raise ValueError(f"{name} has the columns {found}, expected {expected} as before")
-    return data[expected]
-
-
 def names_of(frame: Any) -> list[str] | None:
     return [str(name) for name in frame.columns] if hasattr(frame, "columns") else None
 

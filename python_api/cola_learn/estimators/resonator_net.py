@@ -16,7 +16,7 @@ from cola_learn.estimators.scaling import Scaler, own_steps
 from cola_learn.estimators.sequences import Layout, read_sequences
 from cola_learn.training import Sequences
 
-ROWS_IN_FIT, ROWS_IN_STREAM = 4096, 1024  # series whose features the readout keeps, before it keeps their sums
+ROWS_IN_FIT, ROWS_IN_STREAM = 2048, 1024  # series whose features the readout keeps, before it keeps their sums
 # A stream's first series wait until there are enough of them to decide the scaling and the thresholds.
 LEAST_WAITING, MOST_WAITING_VALUES = 32, 2**21
 USUAL_SLOPE, BIAS_PENALTY = 8.0, 2.0
@@ -130,11 +130,11 @@ class ResonatorNet:
         slope, bias = 1.0, solution.bias
         if self.loss != "mse":
             ids = ridge.y[solution.rows].argmax(1)
-            fair = np.bincount(ids)[ids] > 1  # a class's only example cannot be told from the others
+            counts, totals = ridge.totals
+            fair = counts[ids] > 1  # a class's only example cannot be told from the others
             # A class's mean weight multiplies its odds, even where the readout fits every row whatever its weight.
-            weight, K = ridge.weight[solution.rows], self.output_size
-            counts = np.bincount(ids, minlength=K)
-            odds = np.where(counts, np.bincount(ids, weight, K) / np.maximum(counts, 1), weight.min())
+            weight = ridge.weight[solution.rows]
+            odds = np.where(counts > 0, totals / np.maximum(counts, 1), weight.min())
             examples = solution.held_out[fair], ids[fair], (weight / odds[ids])[fair]
             slope, shift = calibrate(*examples, USUAL_SLOPE, BIAS_PENALTY)
             bias = slope * bias + shift + np.log(odds)

@@ -12,6 +12,8 @@ from cola_learn.estimators.common import PlainState, product
 USUAL_PENALTY, LEAST_PENALTY, MOST_PENALTY, CLEAR_GAIN = 1e-2, 1e-5, 1e4, 0.02
 MOST_EMPHASIS = 50  # on a feature that explains all of the targets' variance
 LEAST_GROUP_GAIN = 0.2  # over what a group would explain by chance, as a share of that
+LEAST_FP32_PENALTY = 5e-4
+LEFT_OUT = 768  # rows that tune the penalty
 GRAM_BLOCK = 192  # rows
 THINNING = 3  # once there are sums, only one feature in so many is read
 
@@ -40,7 +42,9 @@ class Ridge(PlainState):
         self.y = np.zeros((0, outputs))
         self.weight = np.zeros(0)
         self.tickets = np.zeros(0)  # random; the rows with the lowest are the sample
+        self.sample = 0  # its size, once rows have gone
         self.seen = 0
+        self.totals = np.zeros((2, outputs))  # of y and of weight * y: each class's count and weight
         self.range = np.full((2, features), np.nan, np.float32)  # each feature's lowest and highest value
         self.origin: np.ndarray | None = None  # subtracted from [x, y] in the sums, which keeps their digits
         self.sums: np.ndarray | None = None  # of weight * z z^T over the rows that are gone, with z = [x, y, 1]
@@ -53,6 +57,7 @@ class Ridge(PlainState):
         self.weight = np.append(self.weight, weight)
         self.tickets = np.append(self.tickets, np.random.default_rng(self.seen).random(len(x)))
         self.seen += len(x)
+        self.totals = self.totals + np.array([y.sum(0), (weight[:, None] * y).sum(0)])
         if len(self.x) > most_rows:
             self._fold(keep=most_rows // 2)
 
@@ -65,6 +70,7 @@ class Ridge(PlainState):
             self.x, self.range = self.x[:, ::THINNING], self.range[:, ::THINNING]
             self.origin = np.append(np.median(self.x[:256], axis=0), self.y.mean(0))
             self.sums = np.zeros((len(self.origin) + 1,) * 2)
+        self.sample = keep
         kept, gone = np.split(np.argsort(self.tickets), [keep])
         self.sums = self.sums + self._products(gone)
         self.x, self.y, self.weight, self.tickets = self.x[kept], self.y[kept], self.weight[kept], self.tickets[kept]
@@ -103,15 +109,16 @@ class Ridge(PlainState):
         cross = product(y.T.astype(np.float32), x).T / len(x)
         factors = self._factors(mean, variance, cross, np.array([y_mean, (y**2).mean(0)]))
         x *= factors.astype(np.float32)
-        # The second term is a constant feature, so that leaving a row out also refits the bias.
-        kernel = _gram(x) + 10 * root * root.T
+        kernel = _gram(x)
+        kernel += np.outer(root, root).astype(np.float32)  # a constant feature: leaving a row out refits the bias
+        rows = np.argsort(self.tickets)[:LEFT_OUT]
+        picks = (np.arange(len(x))[:, None] == rows).astype(np.float32)
 
         def trial(penalty: float) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
-            inverse = torch.cholesky_inverse(_cholesky(kernel, penalty)).numpy()
-            dual = product(inverse, y)
-            return dual / (np.diag(inverse)[:, None] * root), lambda: product(dual.T.astype(np.float32), x).T
+            dual, diagonal = _solve(kernel, penalty, y, picks)
+            return dual[rows] / (diagonal[:, None] * root[rows]), lambda: product(dual.T.astype(np.float32), x).T
 
-        return self._best(trial, np.arange(len(x)), factors, mean, y_mean)
+        return self._best(trial, rows, factors, mean, y_mean)
 
     def _solve_by_sums(self) -> Solution:
         assert self.sums is not None and self.origin is not None
@@ -126,19 +133,18 @@ class Ridge(PlainState):
         # The sums were taken in fp32 about the origin, so a variance far below the shift from there is rounding.
         size = np.abs(mean) + 300 * np.abs(shift[:F])
         factors = self._factors(size, variance, covariance[:F, F:], y_moments)
-        gram = covariance[:F, :F] * np.outer(self.seen * factors, factors)
-        cross = torch.from_numpy(covariance[:F, F:] * (self.seen * factors[:, None]))
+        gram = covariance[:F, :F] * factors
+        gram *= self.seen * factors[:, None]
+        cross = covariance[:F, F:] * (self.seen * factors[:, None])
 
         # Rows that came after the last fold are in the sample only if they would have survived it.
-        rows = np.argsort(self.tickets)[: max(len(self.x) // 2, 512)]
+        rows = np.argsort(self.tickets)[: min(self.sample, LEFT_OUT)]
         x, y = (self.x[rows] - mean) * factors, self.y[rows] - y_mean
         relative_weight = self.weight[rows] * self.seen / total
 
         def trial(penalty: float) -> tuple[np.ndarray, Callable[[], np.ndarray]]:
-            lower = _cholesky(gram, penalty)
-            weights = torch.cholesky_solve(cross, lower).numpy()
-            whitened = torch.linalg.solve_triangular(lower, torch.from_numpy(x).T, upper=False)
-            leverage = relative_weight * (whitened.square().sum(0).numpy() + 1 / self.seen)
+            weights, spread = _solve(gram, penalty, cross, x.T)
+            leverage = relative_weight * (spread + 1 / self.seen)
             return (y - product(x, weights)) / np.maximum(1 - leverage, 1e-6)[:, None], lambda: weights
 
         return self._best(trial, rows, factors, mean, y_mean)
@@ -176,12 +182,14 @@ def _gram(x: np.ndarray) -> np.ndarray:
     return gram
 
 
-def _cholesky(matrix: np.ndarray, penalty: float) -> torch.Tensor:
-    """Of matrix + penalty I. The products were summed in fp32, so a tiny penalty may have to grow."""
-    while True:
-        shifted = torch.tensor(matrix)
-        shifted.diagonal().add_(penalty)
-        lower, failed = torch.linalg.cholesky_ex(shifted)
-        if not failed or penalty > MOST_PENALTY:
-            return lower
-        penalty *= 10
+def _solve(matrix: np.ndarray, penalty: float, right: np.ndarray, probes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With A = matrix + penalty I: A^-1 right, and p^T A^-1 p for each column p of `probes`."""
+    dtype = torch.float32 if penalty >= LEAST_FP32_PENALTY else torch.float64
+    shifted = torch.tensor(matrix, dtype=dtype)
+    shifted.diagonal().add_(penalty)
+    lower, failed = torch.linalg.cholesky_ex(shifted.T)
+    if failed and penalty < MOST_PENALTY:  # the products were summed in fp32, whose rounding can outweigh a penalty
+        return _solve(matrix, 10 * penalty, right, probes)
+    solution = torch.cholesky_solve(torch.tensor(right, dtype=dtype), lower)
+    whitened = torch.linalg.solve_triangular(lower, torch.tensor(probes, dtype=dtype), upper=False)
+    return solution.double().numpy(), whitened.square().sum(0).double().numpy()
