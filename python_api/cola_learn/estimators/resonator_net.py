@@ -138,7 +138,7 @@ class ResonatorNet:
             examples = solution.held_out[fair], ids[fair], (weight / odds[ids])[fair]
             slope, shift = calibrate(*examples, USUAL_SLOPE, BIAS_PENALTY)
             bias = slope * bias + shift + np.log(odds)
-        weights = (slope * solution.weights).astype(np.float32)
+        weights = np.ascontiguousarray(slope * solution.weights, np.float32)
         return {
             "scaler": self._scaler.settings(),
             "net": self._net._asdict(),
