@@ -28,7 +28,8 @@ class Rows:
 
     def power(self, values: Tensor) -> Tensor:
         """The mean of |values[b]|^2 over the scored rows."""
-        return values.square().sum(tuple(range(1, values.dim()))) @ self.shares
+        flat = (values.movedim(1, -1) if values.stride(1) == 1 else values).flatten(1)  # in memory's order
+        return torch.linalg.vector_norm(flat, dim=1).square() @ self.shares
 
     def patch_power(self, maps: Tensor, taps: int) -> Tensor:
         """The mean squared length of `taps` positions of [B, channels, ...]."""
@@ -64,9 +65,9 @@ def unit_steps(pace: Pace, mass: Tensor, pre: Tensor, signal: Tensor, pre_power:
     rows, positions = pace.rows, math.prod(d.shape[2:])
     if not pace.normalized:
         return (pace.rate / rows.n).expand_as(signal)
-    unweighted = d * rows.per_w.view(-1, *[1] * (d.dim() - 1))
+    squares = (d * d).sum(tuple(range(2, d.dim()))) if d.dim() > 2 else d * d
     present = 1 + pre_power
     pre.add_(rows.speed * (present - pre))
-    signal.lerp_(unweighted.square_().sum((0, *range(2, d.dim()))) / (rows.n * positions), rows.speed)
+    signal.lerp_(rows.per_w @ (squares * rows.per_w[:, None]) / (rows.n * positions), rows.speed)
     common = pace.rate / (torch.sqrt(rows.n * positions) * _unbiased(pre, mass).clamp(min=SURGE_SHARE * present))
     return common * torch.rsqrt(_unbiased(signal, mass) + EPS)

@@ -69,6 +69,7 @@ class Cell:
         self.head, self.settings = model.head, model.settings
         self.K_hh, self.K_xh = _channels_first(tensors["weight"]), _channels_first(tensors["input_weight"])
         self.bias, self.readout = tensors["bias"], tensors["readout"]
+        self.at_rest = False  # set for a step whose state is all zeros, so that K_hh has nothing to read
         self.stats, self.norms = tensors["stats"], tensors["norms"]
         limits = ("mu_max", "rho_alpha", "rho_mu", "alpha_max")
         self.rule: dict[str, Any] = {name: getattr(model.settings, name) for name in limits} | {"backend": backend}
@@ -79,8 +80,9 @@ class Cell:
 
     def forward(self, state: State) -> tuple[State, Tensor]:
         """The new state, still with the old signal, and the outputs."""
-        x = conv2d(_channels_first(state.h), self.K_hh, padding=1).add_(self.drive).permute(0, 2, 3, 1)
-        h = 2 * torch.sigmoid(2 * x) - 1  # torch's tanh is ten times slower on some CPUs
+        x = self.drive if self.at_rest else conv2d(_channels_first(state.h), self.K_hh, padding=1).add_(self.drive)
+        # Through the sigmoid, because torch's tanh is ten times slower on some CPUs.
+        h = (x + x).sigmoid_().mul_(2).sub_(1).permute(0, 2, 3, 1)
         r = torch.lerp(h.mean((1, 2), keepdim=True), state.r, self.settings.readout_decay)
         return State(h, r, state.signal), torch.addmm(self.readout[:, -1], r.flatten(1), self.readout[:, :-1].T)
 
@@ -93,9 +95,9 @@ class Cell:
         rows, e, post = Rows(w), error * w[:, None], pad(state.r.flatten(1), (0, 1), value=1.0)
         g = e @ self.readout[:, :-1] * ((1 - settings.readout_decay) / (Y * X))
 
-        slope = 1 - state.h.square()
+        slope = torch.addcmul(self.norms.new_ones(()), state.h, state.h, value=-1)
         s, scored = slope * g.view(B, 1, 1, H), rows.scored[:, None].expand(B, Y * X).flatten()
-        gain, prev = self.stats[: len(GAIN)], state.signal.flatten(1, 3)
+        gain, prev = self.stats[: len(GAIN)], None if self.at_rest else state.signal.flatten(1, 3)
         delta, signal = teaching_signal(s.reshape(-1, H), slope.reshape(-1, H), gain, prev, scored, **self.rule)
         delta, h_prev = _channels_first(delta.view(B, Y, X, H)), _channels_first(h_prev)
 
@@ -109,8 +111,10 @@ class Cell:
             self.readout.sub_(settings.readout_lr_ratio * step_o * (e.T @ post))
         power = rows.patch_power(self.features, 9) + rows.patch_power(h_prev, 9)
         steps = unit_steps(pace, self.norms[0], self.norms[len(NORMS)], self.stats[len(GAIN)], power, delta)
-        change = _gradients(delta, h_prev, self.K_hh, False, True, False)[1]
-        self.K_hh.mul_(shrink).addcmul_(change, steps.view(H, 1, 1, 1), value=-1)
+        self.K_hh.mul_(shrink)
+        if not self.at_rest:
+            change = _gradients(delta, h_prev, self.K_hh, False, True, False)[1]
+            self.K_hh.addcmul_(change, steps.view(H, 1, 1, 1), value=-1)
 
         showing = Showing(count=rows.any, delta=delta, steps=steps, w=w, rate=pace.rate, shrink=shrink)
         return state._replace(signal=signal.view(4, B, Y, X, H)), w @ losses, showing

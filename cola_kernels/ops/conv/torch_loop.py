@@ -90,7 +90,7 @@ class _Loop:
         self.lengths = None if batch.lengths is None else batch.lengths.long()
         self.host_lengths = None if self.lengths is None or is_capturing(images) else self.lengths.tolist()
         self.longest_first = None if self.lengths is None else self.lengths.argsort(descending=True, stable=True)
-        given = torch.zeros_like(results.state) if batch.state is None else batch.state.detach()
+        given = results.state.new_zeros(()).expand_as(results.state) if batch.state is None else batch.state.detach()
         planes = given.movedim(3, 1)
         self.state = State(planes[0], planes[1, :, :1, :1], planes[2:])
 
@@ -100,8 +100,8 @@ class _Loop:
                 self.cell.show(self._padded(encoder(self._images(t))))
             state, o = self.cell.forward(self.state)
             self._end_step(t, state, o)
-        unscored = torch.zeros_like(self.state.signal)
-        self.state = self.state._replace(signal=unscored).where(self._live(0), self.state)
+        unscored = self.state._replace(signal=self.state.signal.new_zeros(()))
+        self.state = unscored if self.lengths is None else unscored.where(self._live(0), self.state)
         self._store_state()
 
     def learn(self, encoder: nn.Module) -> Tensor:
@@ -146,6 +146,7 @@ class _Loop:
         for t in range(steps):
             if self.batch.resets is not None:
                 self.state = self.state.where(~(self.batch.resets[t] & self._live(t)), None)
+            self.cell.at_rest = t == 0 and self.batch.state is None
             yield t
         if self.results.outputs is not None:
             self.results.outputs[steps:].zero_()
