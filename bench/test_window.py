@@ -72,7 +72,7 @@ def contenders():
 def test_windows(measure, share_of_peak, cell, shape, name, build, threads):
     """A call of ours copies the model in and out, and one of JAX's has a fixed cost. Long calls hide both."""
     is_large = shape[1] > 256 or shape[0] * shape[1] ** 2 > 10**6
-    T = 256 if name == OURS else 16 if is_large else 64 if build is peers.stock else 128
+    T = 512 if name == OURS else 16 if is_large else 64 if build is peers.stock else 128
     net, x, y = problem(cell, "bptt", shape, T)
     with on_threads(threads):
         train = partial(net.learn, x, y) if name == OURS else build(net, x, y)
@@ -82,6 +82,7 @@ def test_windows(measure, share_of_peak, cell, shape, name, build, threads):
         WINDOWS[cell].notes[case(shape)] = {"our share of the peak": share}
 
 
+@pytest.mark.filterwarnings("ignore:ETP primitive")
 @pytest.mark.parametrize("name", [OURS, "D-RTRL by steps", "D-RTRL by windows"])
 @pytest.mark.parametrize("shape", TRACE_SHAPES, ids=case)
 @pytest.mark.parametrize("cell", STOCK)

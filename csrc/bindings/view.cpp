@@ -2,10 +2,8 @@
 // none of torch's headers, so one build serves every torch version.
 #include <pybind11/numpy.h>
 
-#include <cstdlib>
-
 #include "bindings/bindings.h"
-#include "common/pages.h"
+#include "bindings/blocks.h"
 #include "third_party/dlpack/dlpack.h"
 
 namespace cola {
@@ -81,9 +79,7 @@ py::object new_tensor(Array& array, bool swap_first_axes) {
   Index bytes = item;
   for (int axis = array.rank - 1; axis >= 0; bytes *= array.shape[axis--]) array.stride[axis] = bytes;
   // malloc is much quicker than aligned_alloc, so the block has room to be aligned by hand.
-  void* block = std::malloc(sizeof(Header) + alignof(Header) + bytes);
-  if (!block) throw std::bad_alloc();
-  if (bytes >= 2 * kHugePage) ask_for_huge_pages(block, bytes);
+  void* block = Blocks::take(sizeof(Header) + alignof(Header) + bytes);
   Header* header =
       new (reinterpret_cast<void*>((reinterpret_cast<std::uintptr_t>(block) | (alignof(Header) - 1)) + 1)) Header;
   for (int axis = 0; axis < array.rank; ++axis) {
@@ -95,7 +91,7 @@ py::object new_tensor(Array& array, bool swap_first_axes) {
   array.data = reinterpret_cast<char*>(header + 1);
   header->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
   header->manager_ctx = block;
-  header->deleter = [](DLManagedTensorVersioned* self) { std::free(self->manager_ctx); };
+  header->deleter = [](DLManagedTensorVersioned* self) { Blocks::give_back(self->manager_ctx); };
   header->flags = 0;
   DLTensor& tensor = header->dl_tensor;
   tensor.data = array.data;

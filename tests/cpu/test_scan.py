@@ -164,3 +164,12 @@ def test_a_direct_call_stays_inside_its_buffers():
     layer = Layer(cells.Tanh(), 8, 4, torch.zeros(5, 4, 3), None, [], [Weights(torch.zeros(8, 3), torch.zeros(8, 7))])
     with pytest.raises(ValueError, match="a weight does not fit"):
         scan.forward(layer, False)
+
+
+def test_large_results_reuse_only_memory_that_nobody_holds():
+    layer, inputs = ck.Recurrent(1, 1024, cells.Tanh(recurrent=False)).requires_grad_(False), torch.randn(6, 32, 40, 1)
+    held = [layer(each)[0] for each in inputs]
+    for index in range(len(held)):
+        held[index] = layer(inputs[index])[0]
+    for each, outputs in zip(inputs, held, strict=True):
+        torch.testing.assert_close(outputs, torch.tanh(each @ layer.weight_ih_l0.T + layer.bias_l0))
