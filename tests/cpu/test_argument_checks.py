@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import cola_kernels as ck
+from cola_kernels.cpu import scan
 from cola_kernels.cpu.runtime import extension
 from tests.support import make_data
 
@@ -20,8 +21,9 @@ KERNELS = sorted(name for name, value in vars(extension).items() if callable(val
 def use_everything():
     from cola_learn import Forecaster
 
-    for options in ({}, {"tokens": True, "loss": "mse"}, {"cell": "radlif", "num_layers": 2}):
-        net = ck.OnlineRNN(5, 19, 3, **options)
+    windows = {"cell": ["lru", "lstm"], "rule": "eprop", "window": 3}, {"cell": "gru", "tokens": True, "window": 3}
+    for options in ({}, {"tokens": True, "loss": "mse"}, {"cell": "radlif", "num_layers": 2}, *windows):
+        net = ck.OnlineRNN(5, 18, 3, **options)
         data = make_data(net, 4, 3, lengths=True, resets=True, weights=True, lr=True)
         state = net.learn(**data).state
         net.learn(data["inputs"], data["targets"], state)
@@ -29,6 +31,14 @@ def use_everything():
     for rule in ("cola", "bptt"):
         packed = torch.nn.utils.rnn.pack_sequence([torch.randn(n, 5, requires_grad=True) for n in (4, 2, 2)])
         ck.RNN(5, 19, bidirectional=True, rule=rule)(packed, torch.randn(2, 3, 19))[0].data.sum().backward()
+    for layer in (
+        ck.GRU(5, 19),
+        ck.LSTM(5, 19),
+        ck.Recurrent(5, 19, "radlif", rule="cola"),
+        ck.Recurrent(5, 18, "lru"),
+    ):
+        layer(torch.randn(4, 3, 5, requires_grad=True), traces=layer.initial_traces(3))[0].sum().backward()
+        scan.saved_width(layer.cell, 19)
     ck.ops.teaching_signal(*torch.rand(2, 3, 19), torch.zeros(6, 19), torch.rand(4, 3, 19), torch.ones(3).bool())
     change, strengths = torch.randn(9, 19).relu(), (0.1, 0.1, 0.1, 0.1)
     for layout in (change, change.to_sparse_csr()):
