@@ -15,7 +15,7 @@ from cola_kernels.gpu.common import rule
 from cola_kernels.gpu.common.tiles import next_axis, product, row_sums, span, whole_sums
 from cola_kernels.gpu.losses import output_at, score, softmax_terms
 from cola_kernels.gpu.online import exchange, layout, learning
-from cola_kernels.gpu.online import resident_weights as held
+from cola_kernels.gpu.online import resident_weights as weights
 from cola_kernels.gpu.online.exchange import Exchange, slot_of
 from cola_kernels.gpu.online.layout import GAIN_ROWS, PLANE_R, PLANE_S, PLANE_SCORED, Buffers, Tally, Work
 from cola_kernels.gpu.online.learning import Norms, average, descend, step_of
@@ -79,7 +79,7 @@ def forward(
     for gate in tl.static_range(len(W.b)):
         x += (product(W.xh[gate], u, C.forward, tl.broadcast_to(W.b[gate][:, None], planes[0].shape)),)
         if CELL.entry.has_recurrence:
-            sums = held.recurrent_product(W, gate, h_prev, C, P)
+            sums = weights.recurrent_product(W, gate, h_prev, C, P)
             recurrent += (sums * keep[None, :] if C.resets and P.parts > 1 else sums,)
     return step(x, recurrent, planes, constants, CELL)
 
@@ -146,7 +146,7 @@ def update(
         xh += (descend(W.xh[gate], move.shrink, move.size[:, None], product(d, tl.trans(z[1]), C.backward)),)
         b += (descend(W.b[gate], move.shrink, move.size, bias_change),)
         diagonal = None if L.cell.entry.self_connections or gate > 0 else tl.where(n > 0, units, -1)
-        hh += held.update_recurrent(W, gate, gradient.recurrent[gate], z[0], move, diagonal, C, P)
+        hh += weights.update_recurrent(W, gate, gradient.recurrent[gate], z[0], move, diagonal, C, P)
     norms, power, _, centre_h, centre_u = averages
     return Weights(hh, xh, b, W.readout), Averages(norms, power, signal, centre_h, centre_u)
 
@@ -179,7 +179,7 @@ def run_steps(
     real = (units < L.units)[:, None]
     last = part == P.parts - 1  # stores what all programs have in common
 
-    W = held.load_weights(held.weight_places(layer, readout, part, 0, C, L, P))
+    W = weights.load_weights(weights.weight_places(layer, readout, part, 0, C, L, P))
     settings, ratio = rule.load_settings(layer.settings), tl.load(layer.ratio)
     constants = layout.load_rows(layer.constants + units[:, None], real, CELL.constants, C)
     gain = learning.load_clipped_gain(layer.stats + units, units < L.units, settings, C)
@@ -208,12 +208,12 @@ def run_steps(
         h_prev = planes[0] if P.parts == 1 else shared.h + slot_of(m, t - 1) * (P.rows * P.columns)
         unit = forward(W, planes, h_prev, u, keep, constants, C, CELL, P)
         planes = choose(real & live[None, :] if C.ragged else real, unit.after, planes)
-        traced = settings.readout_decay * r + (1 - settings.readout_decay) * planes[0]
-        r = planes[0] if not C.trace else tl.where(live[None, :], traced, r) if C.ragged else traced
+        traced = settings.readout_decay * r + (1 - settings.readout_decay) * planes[0] if C.trace else planes[0]
+        r = tl.where(live[None, :], traced, r) if C.trace and C.ragged else traced
         result_rows = (t * M + m) * C.R + rows[None, :]
         if C.activity:
             layout.record(work, result_rows * C.W + units[:, None], real, planes, live, L)
-        o = held.readout_product(W.readout[0], r, C, P)
+        o = weights.readout_product(W.readout[0], r, C, P)
         z_h, z_u, powers, offset = centre(unit.before[0], u, r, scored, averages, L, P)
 
         if P.parts > 1:
@@ -276,7 +276,7 @@ def run_steps(
             z = z_h if P.parts == 1 else shared.z + slot * (P.rows * P.columns), z_u, 1 - offset
             W, averages = update(W, averages, gradient, z, pre, w, ratio, tally, settings, units, C, L, P)
             if C.normalized and share > 0:
-                held.take_snapshot(layer, readout, W, part, t >> 31, share, C, L, P)
+                weights.take_snapshot(layer, readout, W, part, t >> 31, share, C, L, P)
             prev = rule.Signal(*choose(live[None, :], now, prev)) if C.ragged else now
         was_scored = tl.where(live, scored, was_scored) if C.ragged else scored
         u, keep = u_next, keep_next
@@ -290,7 +290,7 @@ def run_steps(
     tl.store(state + C.R * C.W * PLANE_R, r, mask)
     layout.store_signal(state, mask, prev, ratio > 0 if C.learn else False, was_scored[None, :], C)
     if C.learn:
-        held.store_weights(held.weight_places(layer, readout, part, t >> 31, C, L, P), W, last)
+        weights.store_weights(weights.weight_places(layer, readout, part, t >> 31, C, L, P), W, last)
         rule.store_gain(layer.stats + units, C.W, units < tl.where(ratio > 0, L.units, 0), gain)
         if C.normalized:
             store_averages(layer, units, averages, last, C, L)

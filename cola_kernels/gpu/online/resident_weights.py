@@ -81,7 +81,7 @@ def store_weights(places: Weights, W: Weights, last: tl.tensor) -> None:
     for part in tl.static_range(len(W)):
         for index in tl.static_range(len(W[part])):
             at, mask, tile = places[part][index][0], places[part][index][1], W[part][index]
-            if part == len(W) - 1 and index == 1:
+            if part == len(W) - 1 and index == 1:  # b_y
                 mask = tl.where(last, mask, False)
             if INTERPRETED or tile.dtype != tl.float32:
                 tl.store(at, tile, mask)
@@ -149,11 +149,11 @@ def update_recurrent(
     d: tl.tensor,
     z: tl.tensor,
     step: Step,
-    held: tl.tensor,
+    diagonal: tl.tensor,
     C: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """Returns a gate's chunks. `z` is given as h is above. `held` is None, or each unit's column that stays 0."""
+    """Returns a gate's chunks. `z` is given as h is above. Each unit's `diagonal` column, if given, stays 0."""
     chunks: tl.tuple = ()
     for chunk in tl.static_range(tl.constexpr(P.chunks)):
         columns = columns_of(chunk, P)
@@ -163,7 +163,7 @@ def update_recurrent(
             pre = tl.load(z + columns + tl.arange(0, P.rows)[:, None] * P.columns, cache_modifier=".cg")
             outer = product(tl.broadcast_to(d[None, :, :], (P.warps, P.units, P.rows)), pre, C.backward)
         moved = descend(W.hh[GATE * P.chunks + chunk], step.shrink, step.size[:, None], outer)
-        chunks += (moved if held is None else tl.where(columns == held[:, None], 0.0, moved),)
+        chunks += (moved if diagonal is None else tl.where(columns == diagonal[:, None], 0.0, moved),)
     return chunks
 
 

@@ -97,7 +97,7 @@ def signal(
             at, _, _, w, _ = load_block(work, layer, fed, tile, span(block, P.rows).to(tl.int64), real, C)
             h_sum += tl.sum(tl.load(layer.state + at, real[:, None] & (w > 0)[None, :], 0.0), 1)
 
-        above_sum, below_sum, pairs = zeros, zeros, tl.full((), 0, mu.dtype)
+        numerator, denominator, pairs = zeros, zeros, tl.full((), 0, mu.dtype)
         for block in tl.range(C.R // P.rows, num_stages=1):
             rows = span(block, P.rows).to(tl.int64)
             at, slope, prev, w, paired = load_block(work, layer, fed, tile, rows, real, C)
@@ -109,34 +109,34 @@ def signal(
             now = rule.teaching_signal(slope * g, slope, w > 0, mu)
             tl.store(layer.signal + C.R * C.W + at, now.s, real[:, None])
             sums = rule.alpha_sums(now, prev, paired)
-            above_sum, below_sum, pairs = above_sum + sums[0], below_sum + sums[1], pairs + tl.sum(paired, 0)
-        pairs *= 0 if L.cell.entry.stateless else 1
-        gain = rule.fit_alpha(gain, (above_sum, below_sum), pairs, settings)
+            numerator, denominator, pairs = numerator + sums[0], denominator + sums[1], pairs + tl.sum(paired, 0)
+        pairs *= 0 if L.cell.entry.stateless else 1  # a unit without a loop keeps its mu
+        gain = rule.fit_alpha(gain, (numerator, denominator), pairs, settings)
         tl.debug_barrier()
 
         signal_rows = layout.load_rows(layer.stats + C.W * GAIN_ROWS + outputs, real, L.cell.entry.gates, C)
-        above_sum, below_sum, powers = zeros, zeros, [tl.zeros_like(row) for row in signal_rows]
+        numerator, denominator, powers = zeros, zeros, [tl.zeros_like(row) for row in signal_rows]
         for block in tl.range(C.R // P.rows, num_stages=1):
             rows = span(block, P.rows).to(tl.int64)
             at, slope, prev, w, paired = load_block(work, layer, fed, tile, rows, real, C)
             now = rule.teaching_signal(tl.load(layer.signal + C.R * C.W + at, real[:, None], 0.0), slope, w > 0, mu)
             sums = rule.mu_sums(now, prev, paired, gain.alpha)
-            above_sum, below_sum = above_sum + sums[0], below_sum + sums[1]
+            numerator, denominator = numerator + sums[0], denominator + sums[1]
             columns = outputs if L.outputs == L.units else outputs // L.units * (L.parts * L.units) + outputs % L.units
             d_at = layer.d + rows[None, :] * (L.outputs * L.parts) + columns[:, None]
-            more: tl.tuple = ()
+            added: tl.tuple = ()
             for part in tl.static_range(tl.constexpr(L.parts)):
                 d = now.delta * tl.load(d_at + part * L.units, real[:, None], 0.0)
                 tl.debug_barrier()
                 tl.store(d_at + part * L.units, d, real[:, None])
                 if part < len(powers):
-                    more += (powers[part] + tl.sum(learning.unweighted(d, w), 1),)
-            powers = more
+                    added += (powers[part] + tl.sum(learning.unweighted(d, w), 1),)
+            powers = added
             live = real[:, None] & (w >= 0)[None, :]
             layout.store_signal(layer.state + at, live, now, trained, (w > 0).to(mu.dtype)[None, :], C)
         if trained:
             rule.store_gain(
-                layer.stats + outputs, C.W, real, rule.fit_mu(gain, (above_sum, below_sum), pairs, settings)
+                layer.stats + outputs, C.W, real, rule.fit_mu(gain, (numerator, denominator), pairs, settings)
             )
             for gate in tl.static_range(len(powers) * C.normalized):
                 moved = learning.average(signal_rows[gate], powers[gate], tally.n)
@@ -186,8 +186,8 @@ def update_square(
         shrink *= tl.load(layer.pending_decay + square)
         due = recurrent | (flush > 0) | (share > 0) | (down == (INPUTS_AT + L.inputs) // P.side)
         for block in range(C.R // P.update_rows):
-            its = (INPUTS_AT + tl.load(ids + span(block, P.update_rows))) // P.side == down
-            due |= tl.max(its.to(tl.int32), 0) > 0
+            in_square = (INPUTS_AT + tl.load(ids + span(block, P.update_rows))) // P.side == down
+            due |= tl.max(in_square.to(tl.int32), 0) > 0
         tl.debug_barrier()
         tl.store(layer.pending_decay + square, tl.where(due, 1.0, shrink))
     if due:

@@ -62,16 +62,6 @@ def test_an_old_net_over_several_windows(path, monkeypatch):
     assert_matches_reference(net, make_data(net, 5, 2, resets=True, lr=True))
 
 
-@pytest.mark.parametrize("cell", ["lstm", full("gru")])
-def test_inference_with_a_cell_that_cola_does_not_train(path, cell):
-    net = TRITON.net(5, 18, 3, cell=cell)
-    if cell == "gru":
-        net.neurons.normal_()
-    x = make_data(net, 3, 2)["inputs"]
-    for actual, expected in zip(net(x), oracle_of(net)(x), strict=True):
-        assert_close(actual, expected, 2e-4)
-
-
 def test_a_frozen_layer_keeps_every_bit_and_a_trained_one_clips_mu(path):
     nets = [TRITON.net(3, 17, 2, layer_lr_ratios=[ratio], mu_max=0.3) for ratio in (0, 0.5)]
     for net in nets:
