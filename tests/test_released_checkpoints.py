@@ -127,10 +127,35 @@ def test_a_pickle_names_public_classes_alone(name):
     assert {each.split()[0] for each in named} <= {"cola_kernels", "cola_kernels.slp"}
 
 
+def fitted_estimators():
+    from cola_learn import Forecaster, SequenceClassifier, SequenceRegressor
+
+    series = X.transpose(0, 1).numpy()
+    return {
+        "classifier": SequenceClassifier(random_state=0).fit(series, Y.numpy()),
+        "regressor": SequenceRegressor(cell="gru", hidden_size=4, epochs=3, random_state=0).fit(
+            series, series[:, 0, 0]
+        ),
+        "forecaster": Forecaster(hidden_size=8, lags=4, random_state=0).fit(X.flatten().numpy()),
+    }
+
+
+def estimate(estimator):
+    if hasattr(estimator, "predict_interval"):
+        return estimator.predict(5)
+    return getattr(estimator, "predict_proba", estimator.predict)(X.transpose(0, 1).numpy() ** 2)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/estimators/*")), ids=lambda path: path.stem)
+def test_an_estimator_gives_its_old_outputs(path):
+    pytest.importorskip("sklearn")
+    assert_close(estimate(ck.load(path)), ck.checkpoint.read_notes(path)["estimate"], 1e-4)
+
+
 def test_every_kind_of_model_has_a_file_in_the_current_format():
     folder = FOLDER / f"format-{ck.checkpoint.FORMAT}"
     kinds = {type(ck.load(path)) for path in folder.glob("*.safetensors")}
-    assert kinds >= {kind for kind in ck.checkpoint._kinds.values() if issubclass(kind, torch.nn.Module)}
+    assert kinds >= {kind for kind in ck.checkpoint._kinds.values() if kind.__module__.startswith("cola_kernels")}
 
 
 def add_files(folder, kinds):
@@ -150,4 +175,9 @@ def add_files(folder, kinds):
 
 
 if __name__ == "__main__":
-    add_files(FOLDER / f"format-{ck.checkpoint.FORMAT}", KINDS)
+    current = FOLDER / f"format-{ck.checkpoint.FORMAT}"
+    add_files(current, KINDS)
+    (current / "estimators").mkdir(exist_ok=True)
+    for name, estimator in fitted_estimators().items():
+        if not (path := current / "estimators" / f"{name}.safetensors").exists():
+            ck.save(estimator, path, notes={"estimate": estimate(estimator)})

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 import cola_kernels as ck
-from cola_kernels.cpu import scan
+from cola_kernels.cpu import slp as cpu_slp
 from cola_kernels.cpu.runtime import extension
 from tests.support import make_data
 
-SETTINGS = {"widest_isa", "active_isa", "usable_threads", "force"}
+SETTINGS = {"widest_isa", "active_isa", "usable_threads", "force", "Claim"}
+MAY_DECLINE = {"run_online_short", "slp_small_gain", "slp_small_spread"}  # by returning None
 KERNELS = sorted(name for name, value in vars(extension).items() if callable(value) and name not in SETTINGS)
 
 
 def use_everything():
-    from cola_learn import Forecaster
+    from cola_learn import Forecaster, SequenceClassifier
 
     windows = {"cell": ["lru", "lstm"], "rule": "eprop", "window": 3}, {"cell": "gru", "tokens": True, "window": 3}
     for options in ({}, {"tokens": True, "loss": "mse"}, {"cell": "radlif", "num_layers": 2}, *windows):
@@ -38,7 +39,7 @@ def use_everything():
         ck.Recurrent(5, 18, "lru"),
     ):
         layer(torch.randn(4, 3, 5, requires_grad=True), traces=layer.initial_traces(3))[0].sum().backward()
-        scan.saved_width(layer.cell, 19)
+        extension.saved_planes(layer.cell)
     ck.ops.teaching_signal(*torch.rand(2, 3, 19), torch.zeros(6, 19), torch.rand(4, 3, 19), torch.ones(3).bool())
     change, strengths = torch.randn(9, 19).relu(), (0.1, 0.1, 0.1, 0.1)
     for layout in (change, change.to_sparse_csr()):
@@ -46,6 +47,12 @@ def use_everything():
         ck.slp.spread(layout, strengths, (2, 3))
     for engine in ("spiking", "rate", "gradient"):
         ck.slp.Network((7, 19, 3), engine=engine, density=0.7).learn(torch.rand(6, 7), torch.randint(3, (6,)))
+    ck.slp.gain(change.numpy(), strengths)
+    ck.slp.spread(change.numpy(), strengths, (2, 3))
+    for images in (torch.randn(3, 2, 7, 6), torch.randn(2, 3, 2, 7, 6)):
+        conv = ck.ConvRNN(2, 5, 3, steps=2)
+        conv(images, conv.learn(images, [0, 2, 1]).state)
+    SequenceClassifier().fit(torch.randn(4, 9, 2).numpy(), [0, 1, 0, 1])
     Forecaster().partial_fit(torch.rand(9, 2).numpy()).predict(2)
 
 
@@ -60,6 +67,9 @@ def calls():
     with pytest.MonkeyPatch.context() as patch:
         for name in KERNELS:
             patch.setattr(extension, name, recording(name, getattr(extension, name)))
+        for name in ("small_gain", "small_spread"):  # bound at import
+            for module in (cpu_slp, ck.slp.operators):
+                patch.setattr(module, name, getattr(extension, f"slp_{name}"), raising=False)
         use_everything()
     return recorded
 
@@ -90,6 +100,9 @@ def damaged(value, rng):
         items, index = list(value), rng.randrange(len(value))
         items[index] = damaged(items[index], rng)
         return getattr(value, "_make", type(value))(items)
+    if isinstance(value, dict) and value and rng.random() < 0.95:
+        name = rng.choice(list(value))
+        return value | {name: damaged(value[name], rng)}
     if dataclasses.is_dataclass(value):
         name = rng.choice(dataclasses.fields(value)).name
         return dataclasses.replace(value, **{name: damaged(getattr(value, name), rng)})
@@ -113,5 +126,5 @@ def test_a_damaged_argument_is_refused_or_harmless(calls, name):
         refused += 1
         with contextlib.suppress(TypeError, ValueError, RuntimeError, BufferError, AttributeError, IndexError):
             broken = tuple(damaged(arguments, rng) or ())
-            refused -= getattr(extension, name)(*broken) is not None or name != "run_online_short"
+            refused -= getattr(extension, name)(*broken) is not None or name not in MAY_DECLINE
     assert refused > 300

@@ -70,7 +70,7 @@ class Online(Dropin):
     def forward(self, inputs):
         features = self.encoder(inputs)
         result = self.core.learn(features, inputs)
-        return result.loss.sum() + self.core(features, result.state)[0].mean()
+        return result.loss.sum() + self.core(features.detach(), result.state)[0].mean()
 
 
 class Many(Online):
