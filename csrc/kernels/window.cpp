@@ -34,7 +34,8 @@ double work_per_step(const Job& job) {
 // Runs a scan of each of a thread's parts to its end.
 template <class ScanOf>
 void run_scan(Thread& thread, ScanOf scan_of) {
-  for (bool more = true; more;) {
+  bool more = true;
+  while (more) {
     thread.each([&](int p) { more = scan_of(p).advance(); });
     if (scan_of(thread.parts.first).meets()) thread.sync();
   }
