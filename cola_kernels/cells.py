@@ -235,7 +235,7 @@ class LIF(Cell):
         return {"lr": 0.04, "readout_decay": 0.9} if scores else {"lr": 0.07, "readout_decay": 0.6}
 
     def initial_weight(self, fan: Fan) -> Tensor:
-        """Made for inputs of which a tenth spike. An upper layer gets the drive that keeps its rate near the one below."""
+        """Made for inputs of which a tenth spike. An upper layer gets more drive, or it would be silent."""
         power = 1 if fan.tokens else 0.1 * fan.inputs
         upper_drive = 10 if self.adaptive else 7
         return self._joined(fan, (upper_drive if fan.upper else 3) / math.sqrt(power))

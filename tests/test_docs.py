@@ -47,7 +47,8 @@ def test_the_drop_in_example_learns_digits(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/online-rnn.md", "docs/rnn.md", "docs/cells.md", "docs/conv-rnn.md", "docs/forecaster.md"]
+    "page",
+    ["README.md", "docs/online-rnn.md", "docs/rnn.md", "docs/cells.md", "docs/conv-rnn.md", "docs/forecaster.md"],
 )
 def test_the_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -124,8 +124,8 @@ class Ensemble(torch.nn.Module):
 
 
 def _check_match(index: int, net: OnlineRNN, first: OnlineRNN) -> None:
-    names = ("cell", "input_size", "hidden_size", "output_size", "num_layers", "tokens", "loss", "sequence_loss")
-    names += ("rule", "window", "update", "batch_first", "backend")
+    names = ["cell", "input_size", "hidden_size", "output_size", "num_layers", "tokens", "loss", "sequence_loss"]
+    names += ["rule", "window", "update", "batch_first", "backend"]
     pairs = {name: (getattr(net, name), getattr(first, name)) for name in names}
     pairs |= {name: (getattr(net.norms, name), getattr(first.norms, name)) for name in ("dtype", "device")}
     for name, (own, expected) in pairs.items():

@@ -125,8 +125,8 @@ class OnlineRNN(OnlineModule):
         self._writes = Writes(design)
 
     def config(self) -> dict[str, Any]:
-        names = ("input_size", "hidden_size", "output_size", "num_layers", "tokens", "loss", "sequence_loss")
-        names += ("rule", "window", "update", "batch_first")
+        names = ["input_size", "hidden_size", "output_size", "num_layers", "tokens", "loss", "sequence_loss"]
+        names += ["rule", "window", "update", "batch_first"]
         config = {name: getattr(self, name) for name in names} | self.settings._asdict()
         if self.rule != "cola":
             config |= dict.fromkeys(_COLA_SETTINGS)
@@ -330,6 +330,6 @@ class OnlineRNN(OnlineModule):
 
     def extra_repr(self) -> str:
         sizes = f"{self.input_size}, {self.hidden_size}, {self.output_size}"
-        names = ("cell", "num_layers", "tokens", "loss", "rule", "update", "lr", "batch_first")
-        names += ("mu_max",) if self.rule == "cola" else ("window",)
+        names = ["cell", "num_layers", "tokens", "loss", "rule", "update", "lr", "batch_first"]
+        names.append("mu_max" if self.rule == "cola" else "window")
         return ", ".join([sizes, *(f"{name}={getattr(self, name)!r}" for name in names)])

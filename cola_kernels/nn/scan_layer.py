@@ -46,6 +46,9 @@ class ScanLayer(torch.nn.Module):
     rule: str
     backend: str
     stats: Tensor  # [layers * directions, GAIN, H], in a layer whose cell has COLA
+    _units: int
+    _state_sizes: tuple[int, ...]
+    _cell_key: str
 
     # Under autocast the state has the outputs' narrow type, as torch's has. Otherwise it stays in fp32.
     narrows_state: ClassVar[bool] = True
@@ -223,7 +226,7 @@ class ScanLayer(torch.nn.Module):
                 "rate_penalty does not work in float16, where a GradScaler would scale the loss and not the penalty; "
                 "use bfloat16, or leave it at 0 and add a penalty on outputs.mean((0, 1)) to your loss"
             )
-        weights = [Weights(*[None if each is None else each.to(dtype) for each in own]) for own in weights]
+        weights = [Weights._make(None if each is None else each.to(dtype) for each in own) for own in weights]
         return x.to(dtype), [part.to(dtype) for part in state], weights, returned
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -249,7 +252,7 @@ class ScanLayer(torch.nn.Module):
             return
         if name in _ONLINE_SETTINGS:
             raise AttributeError(f"{name} is a setting of OnlineRNN; this layer is trained by your optimiser")
-        if name in [each.name for each in (*fields(self.cell), *self.cell.constants)]:
+        if name in [option.name for option in fields(self.cell)] + [constant.name for constant in self.cell.constants]:
             raise AttributeError(
                 f"{name} belongs to the cell; give an option to its entry, as in cell=ck.cells.LIF(threshold=0.5), "
                 "and a unit's constant to set_constants()"

@@ -57,7 +57,8 @@ class Products(NamedTuple):
         g = [None] * count if incoming.outputs is None else _halves(incoming.outputs.contiguous(), count)
         stats = None if cola is None else cola.stats.clone()
         by_inputs = layer.inputs.new_zeros(layer.inputs.shape) if wanted.inputs else None
-        by_state, by_weights, total = [], [], 0.0
+        by_state, by_weights = [], []
+        total: Tensor | float = 0.0
         with torch.autocast(u.device.type, enabled=False):
             for index, direction in enumerate(self._directions(layer, results.outputs, results.saved)):
                 weights, places = layer.weights[index], _places(layer, direction.scan.reverse)
