@@ -26,7 +26,7 @@ def draw(lab: Lab, path: Path) -> Any:
 
     traces = Trial.of("row-mnist", rule="eprop", window=8)
     memory.plot(LENGTHS, [lab.megabytes(traces, T) for T in LENGTHS], "o-", label="cola-kernels, e-prop")
-    whole = [lab.megabytes(Trial.of("row-mnist", "PyTorch", window=T), T) for T in LENGTHS]
+    whole = [lab.megabytes(Trial.of("row-mnist", "PyTorch", cell="gru", window=T), T) for T in LENGTHS]
     memory.plot(LENGTHS, whole, "o-", label="PyTorch, BPTT")
     memory.set(
         title="GRU 128, batch 32", xlabel="sequence length", ylabel="peak memory, MB", xscale="log", yscale="log"

@@ -38,11 +38,10 @@ RACES = [
         title="Penn Treebank characters",
         goal=1.30,
         margin=0.005,
-        budgets=(0.125, 0.16, 0.2, 0.25, 0.32, 0.4),
+        budgets=(0.16, 0.2, 0.25, 0.32, 0.4),
         entries=[
-            {"window": 8, "batch_size": 64, "lr": 0.03},
-            {"window": 8, "batch_size": 128, "lr": 0.03},
-            {"window": 16, "batch_size": 32, "lr": 0.03},
+            {"cell": "lstm", "window": 8, "batch_size": 64, "lr": 0.03},
+            {"cell": "lstm", "window": 16, "batch_size": 64, "lr": 0.03},
         ],
     ),
 ]
@@ -50,7 +49,7 @@ RACES = [
 
 def shortest_run(lab: Lab, race: Race, options: Options) -> Trial | None:
     """The smallest budget whose mean over 3 seeds reaches the goal. Both sides compute the same gradient."""
-    tuned = lab.tuned(Trial.of(race.task, **options), race.budgets[0] * 0.8)
+    tuned = lab.tuned(Trial.of(race.task, **options), race.budgets[0] / 2)
     sign = 1 if lab.metric(tuned) == "accuracy" else -1
     for trial in (tuned.but(epochs=epochs) for epochs in race.budgets):
         is_close = sign * (lab.score(trial) - race.goal) > -race.margin

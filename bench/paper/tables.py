@@ -17,14 +17,19 @@ DEFAULTS: list[tuple[str, Options, int]] = [
     ("psmnist", {}, 3),
     ("copy", {}, 3),
     ("delayed-xor", {"length": 200}, 3),
-    ("adding", {"length": 1000}, 3),
+    ("adding", {}, 1),
+    ("adding", {"cell": "gru", "length": 1000}, 3),
     ("evidence", {}, 3),
     ("evidence", {"length": 250}, 1),
-    ("row-mnist", {}, 3),
+    ("row-mnist", {}, 1),
+    ("row-mnist", {"cell": "gru"}, 3),
     ("row-cifar10", {}, 3),
     ("har", {}, 3),
-    ("ptb-char", {}, 3),
+    ("har", {"cell": "gru"}, 3),
+    ("ptb-char", {}, 1),
+    ("ptb-char", {"cell": "lstm"}, 3),
     ("wikitext-2", {}, 1),
+    ("wikitext-2", {"cell": "lstm"}, 1),
     ("lorenz", {}, 3),
     ("n-mnist", {}, 3),
 ]
@@ -51,7 +56,6 @@ METHODS: dict[str, Options] = {
 
 EPROP = {"rule": "eprop", "window": 10, "readout_decay": 0.75, "epochs": 6}
 SPIKING: dict[str, Options] = {
-    "RLIF, COLA": {"cell": "rlif"},
     "EGRU, COLA": {"cell": "egru"},
     "RadLIF, COLA": {"cell": "radlif"},
     "RadLIF, mu = 0": {"cell": "radlif", "mu_max": 0},
@@ -93,7 +97,8 @@ def spread(scores: list[float], metric: str) -> str:
 
 
 def named(task: str, options: Options) -> str:
-    return f"`{task} --length {options['length']}`" if "length" in options else f"`{task}`"
+    given = (f" --{name} {options[name]}" for name in ("cell", "length") if name in options)
+    return f"`{task}{''.join(given)}`"
 
 
 def defaults(lab: Lab) -> str:
@@ -122,7 +127,7 @@ def spiking(lab: Lab) -> str:
     rows = []
     for name, options in SPIKING.items():
         trial = Trial.of("npz", **options)
-        scores = lab.scores(trial, 3), [lab.score(trial, "speaker")]
+        scores = lab.scores(trial, 3 if name in ("RadLIF, COLA", "RadLIF, eprop") else 1), [lab.score(trial, "speaker")]
         rows.append([name, *(spread(each, "accuracy") for each in scores), figure(lab.scaled_seconds(trial))])
     return markdown(["", "same speakers", "new speaker", "seconds"], rows)
 

@@ -39,6 +39,28 @@ def test_a_long_delay_is_bridged(command, task):
     assert command.result("train", *task)["score"] > 0.99
 
 
+def test_an_option_picks_the_recipe_that_was_tuned_for_it(command, digits):
+    train = "train", "row-mnist", "--data", digits, "--hidden", 4, "--epochs", 0.1
+    assert "--cell gru usually scores better" in command.run(*train).stderr
+    for options, expected in {
+        (): ("tanh", "cola", 1, 0.05),
+        ("--cell", "gru"): ("gru", "bptt", 28, 0.006),
+        ("--rule", "eprop", "--window", 4): ("gru", "eprop", 4, 0.006),
+        ("--cell", "lstm"): ("lstm", "bptt", 28, ck.cells.LSTM.adam_lr),
+        ("--cell", "tanh", "--rule", "bptt"): ("tanh", "bptt", 8, ck.cells.Tanh.adam_lr),
+    }.items():
+        result = command.result(*train, *options)
+        assert tuple(result[name] for name in ("cell", "rule", "window", "lr")) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "least", "most"),
+    [(("adding", "--rule", "eprop"), 0, 0.0005), pytest.param(("evidence",), 0.92, 1, marks=pytest.mark.full)],
+)
+def test_traces_carry_credit_from_a_loss_at_the_end(command, task, least, most):
+    assert least < command.result("train", *task)["score"] <= most
+
+
 def test_lorenz_is_learnt(command):
     assert command.result("train", "lorenz")["score"] < 0.001
 
@@ -75,18 +97,19 @@ def test_validation_data_is_left_out_of_training(command, digits):
     assert (result["split"], result["steps"]) == ("validation", 27 * 6)
 
 
-def test_a_text_model_scores_its_own_held_out_end_and_the_whole_of_another_text(command, story, tmp_path):
+@pytest.mark.parametrize("cell", ["tanh", "lstm"])
+def test_a_text_model_scores_its_own_held_out_end_and_the_whole_of_another_text(command, story, tmp_path, cell):
     model, other = tmp_path / "model", tmp_path / "other.txt"
-    trained = command.result("train", "text", "--data", story, "--save", model, "--hidden", 32)
+    trained = command.result("train", "text", "--data", story, "--save", model, "--hidden", 32, "--cell", cell)
     assert command.result("evaluate", model, "--data", story)["score"] == trained["score"] < 0.5
     other.write_bytes(b"UNSEEN" * 400 + story.read_bytes())
     assert command.result("evaluate", model, "--data", other)["score"] > 2 * trained["score"] + 0.5
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "crash"])
-def test_an_interrupted_run_resumes_to_the_same_weights(command, story, tmp_path, monkeypatch, stop):
+@pytest.mark.parametrize(("stop", "rule"), [(signal.SIGINT, "cola"), (signal.SIGTERM, "eprop"), ("crash", "cola")])
+def test_an_interrupted_run_resumes_to_the_same_weights(command, story, tmp_path, monkeypatch, stop, rule):
     monkeypatch.setattr(training.loop, "MOST_ROW_STEPS", 1000)
-    arguments, model = ("train", "text", "--data", story, "--hidden", 8, "--save"), tmp_path / "model"
+    arguments, model = ("train", "text", "--data", story, "--hidden", 8, "--rule", rule, "--save"), tmp_path / "model"
     whole, train = command.result(*arguments, tmp_path / "whole"), training.train
 
     def interrupted(*given):

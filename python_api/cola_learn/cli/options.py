@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any
 
+import typer
 from typer import Option
 
 from cola_kernels import cells
@@ -77,6 +78,8 @@ def train_command(task: Task) -> Callable[..., None]:
             result = run_task(task, choose(task.recipes, named), run)
         if place.rank == 0:
             common.report(result, as_json, *_lines(result))
+            if task.better and not {"cell", "rule"} & named.keys():
+                typer.echo(f"{task.better} usually scores better on this task", err=True)
 
     return command
 

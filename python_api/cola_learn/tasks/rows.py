@@ -38,8 +38,9 @@ ROW_MNIST = Task(
     "row-mnist",
     "Classify MNIST digits, one row of 28 pixels a step.",
     lambda source: classification(read_mnist(source.path), source),
-    Recipe(cell="gru", window=28, sequence_loss="last", epochs=3, batch_size=32, lr=0.006),
-    others=(Recipe(lr=0.05, gain=0.5),),
+    Recipe(lr=0.05, gain=0.5),
+    others=(Recipe(cell="gru", window=28, sequence_loss="last", epochs=3, batch_size=32, lr=0.006),),
+    better="--cell gru",
 )
 PSMNIST = Task(
     "psmnist",
@@ -52,7 +53,8 @@ HAR = Task(
     "har",
     "Classify activities from 128 steps of a phone's motion sensors.",
     load_har,
-    Recipe(64, cell="gru", window=64, memory=8, epochs=8, batch_size=32, lr=0.012, weight_decay=0.1),
-    others=(Recipe(epochs=5, batch_size=128),),
+    Recipe(epochs=5, batch_size=128),
+    others=(Recipe(64, cell="gru", window=64, memory=8, epochs=8, batch_size=32, lr=0.012, weight_decay=0.1),),
+    better="--cell gru",
     data_file=har_file,
 )

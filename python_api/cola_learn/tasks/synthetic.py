@@ -66,8 +66,13 @@ ADDING = Task(
     "adding",
     "Add the two marked values in a sequence. Needs no data.",
     load_adding,
-    Recipe(32, cell="gru", rule="eprop", window=25, sequence_loss="last", epochs=1, batch_size=16, lr=0.03, length=50),
-    others=(Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),),
+    Recipe(64, epochs=10, lr=0.01, gain=0.4, length=50),
+    others=(
+        Recipe(
+            32, cell="gru", rule="eprop", window=25, sequence_loss="last", epochs=1, batch_size=16, lr=0.03, length=50
+        ),
+    ),
+    better="--rule eprop",
 )
 DELAYED_XOR = Task(
     "delayed-xor",

@@ -90,6 +90,7 @@ class Task:
     recipe: Recipe  # the command's defaults
     build: Callable[..., Any] = online_rnn  # (problem, recipe, backend=, device=) -> the layer
     others: tuple[Recipe, ...] = ()  # tuned for other cells or rules, which the user may ask for
+    better: str = ""  # the option that gives a better score than the defaults
     data_file: Callable[[Path | None], Path | None] = lambda path: path  # the file that --data stands for
 
     @property

@@ -39,20 +39,23 @@ PTB_CHAR = Task(
     "ptb-char",
     "Predict the next character of Penn Treebank.",
     lambda source: next_byte(read_ptb(source.path), source.notes),
-    Recipe(cell="lstm", memory=4, epochs=1, lr=0.02),
-    others=(Recipe(epochs=1, lr=0.16),),
+    Recipe(epochs=1, lr=0.16),
+    others=(Recipe(cell="lstm", memory=4, epochs=1, lr=0.02),),
+    better="--cell lstm",
 )
 WIKITEXT_2 = Task(
     "wikitext-2",
     "Predict the next byte of WikiText-2.",
     lambda source: next_byte(read_wikitext(source.path), source.notes),
-    Recipe(cell="lstm", memory=4, epochs=1, lr=0.02),
-    others=(Recipe(epochs=1, lr=0.16),),
+    Recipe(epochs=1, lr=0.16),
+    others=(Recipe(cell="lstm", memory=4, epochs=1, lr=0.02),),
+    better="--cell lstm",
 )
 TEXT = Task(
     "text",
     "Predict the next byte of the UTF-8 file named by --data. Its last tenth is held out.",
     load_text,
-    Recipe(cell="lstm", memory=4, epochs=5, batch_size=32, lr=0.012),
-    others=(Recipe(epochs=5, batch_size=32, lr=0.12),),
+    Recipe(epochs=5, batch_size=32, lr=0.12),
+    others=(Recipe(cell="lstm", memory=4, epochs=5, batch_size=32, lr=0.012),),
+    better="--cell lstm",
 )
