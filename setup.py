@@ -21,7 +21,8 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mprfchw"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mprfchw"]
-KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+# On Arm, GCC would otherwise print pages of notes on how its versions before 10 passed pairs of vectors.
+KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 # On x86 the baseline serves only processors without AVX2, which are rare, so it is built quickly instead.
 FALLBACK = "baseline" if "avx2" in INSTRUCTION_SETS else None
 

@@ -39,8 +39,8 @@ def test_the_sanitizer_sees_a_missing_wait(sanitized_team):
 
 @pytest.fixture(scope="module")
 def crowded():
-    if not two_cores:
-        pytest.skip("needs two cores on Linux, and OpenMP")
+    if not two_cores or "LD_PRELOAD" in os.environ:
+        pytest.skip("needs two cores on Linux, OpenMP, and no sanitizer")
     environment = os.environ | {"OMP_WAIT_POLICY": "passive"}  # so that idle threads use no time
     return json.loads(subprocess.check_output([sys.executable, HERE / "crowded.py"], env=environment))
 

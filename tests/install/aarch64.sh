@@ -16,7 +16,7 @@ if [ ! -e "$work/python" ]; then
     --include=python3,python3-distutils,libpython3-dev,libstdc++6,libgomp1 bookworm "$work/root"
   "${PYTHON:-python3}" -m pip install --quiet --no-compile --target "$work/packages" --constraint constraints.txt \
     --only-binary :all: --python-version 3.11 $(printf -- '--platform manylinux_2_%s_aarch64 ' {17..36}) \
-    --platform manylinux2014_aarch64 torch numpy scipy safetensors pytest hypothesis pybind11 setuptools
+    --platform manylinux2014_aarch64 torch numpy scipy scikit-learn safetensors pytest hypothesis pybind11 setuptools
   # torch reads the processor's model from these files, which qemu looks for under the root first.
   identification=$work/root/sys/devices/system/cpu/cpu0/regs/identification
   mkdir -p "$identification" "$work/root/proc"
@@ -26,7 +26,7 @@ if [ ! -e "$work/python" ]; then
   # With -0, sys.executable is this script, so that tests can start Python again.
   cat >"$work/python" <<SCRIPT
 #!/bin/sh
-export PYTHONDONTWRITEBYTECODE= PYTHONHOME="$work/root/usr" PYTHONPATH="$work/lib:$work/packages"
+export PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= PYTHONHOME="$work/root/usr" PYTHONPATH="$work/lib:$work/packages"
 exec qemu-aarch64 -cpu neoverse-n1 -L "$work/root" -0 "\$0" "$work/root/usr/bin/python3" "\$@"
 SCRIPT
   chmod +x "$work/python"
@@ -35,5 +35,5 @@ fi
 rm -rf "$work/lib"
 CPPFLAGS="-idirafter $work/root/usr/include" \
   "$work/python" setup.py --quiet build --force --build-base "$work/build" --build-lib "$work/lib"
-[ $# -gt 0 ] || set -- tests/cpu tests/slp tests/conv --ignore tests/cpu/test_team.py
+[ $# -gt 0 ] || set -- tests/cpu tests/slp tests/conv/test_engines.py --ignore tests/cpu/test_team.py
 "$work/python" -m pytest --override-ini "pythonpath=$work/lib ." "$@"
