@@ -107,7 +107,9 @@ def taken(runs):
     return [path for path, rows in runs if rows == ROWS]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=pytest.mark.full if name in ("NaN", "no writes") else ()) for name in FAULTS]
+)
 def test_a_faulty_kernel_gives_way_to_the_next_path(plant, fault):
     runs = plant(single=FAULTS[fault])
     said = learn(units=8)
@@ -229,7 +231,7 @@ NETS = {
 
 
 @pytest.mark.parametrize("dtype", [None, pytest.param(torch.bfloat16, marks=pytest.mark.full)], ids=["tf32", "bf16"])
-@pytest.mark.parametrize("name", [n if n == "radlif" else pytest.param(n, marks=pytest.mark.full) for n in NETS])
+@pytest.mark.parametrize("name", [n if n == "traces" else pytest.param(n, marks=pytest.mark.full) for n in NETS])
 def test_right_kernels_pass_at_narrow_precisions(monkeypatch, name, dtype):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     monkeypatch.setattr(trial, "STEPS", 4)

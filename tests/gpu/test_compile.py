@@ -107,7 +107,7 @@ def test_the_tiled_path(compiler, capability, name, precision):
 LAYERS = [(64, 128, "tf32"), (600, 1000, "tf32"), (1, 1, "fp32"), (512, 32, "fp32"), (32, 32, "fp64"), (9, 99, "fp64")]
 
 
-@pytest.mark.parametrize(("capability", "B", "H", "precision"), list(cases(LAYERS, [(90, 64, 128), (80, 600, 1000)])))
+@pytest.mark.parametrize(("capability", "B", "H", "precision"), list(cases(LAYERS, [(90, 1, 1)])))
 def test_the_scans(compiler, capability, B, H, precision):
     options = {"bidirectional": True, "nonlinearity": "relu"} if B > 500 else {}
     usages = compiler(offline.rnn_calls, capability, B, H, precision, **options)

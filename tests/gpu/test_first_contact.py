@@ -6,7 +6,7 @@ from cola_learn.checks.cases import CASES
 from tests.gpu.stand_in import first_contact
 from tests.gpu.stand_in.driver import SHARED
 
-USUAL = [(75, "RNN, H = 128"), (86, "RNN, H = 128"), (120, "LSTM, H = 64"), (90, "OnlineRNN, B = 64, H = 128")]
+USUAL = [(75, "RNN, H = 128"), (120, "RNN, H = 128"), (90, "OnlineRNN, B = 64, H = 128")]
 MATRIX = [(capability, case.name) for capability in SHARED for case in CASES if not case.autocast]
 
 

@@ -112,6 +112,14 @@ def whole_sums(a: tl.tensor, b: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def select(condition: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    blocks: tl.tuple = ()
+    for index in tl.static_range(len(a)):
+        blocks += (tl.where(condition, a[index], b[index]),)
+    return blocks
+
+
+@triton.jit
 def span(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The indices of one tile along an axis."""
     return index * SIZE + tl.arange(0, SIZE)

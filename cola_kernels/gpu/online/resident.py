@@ -12,7 +12,7 @@ import triton.language as tl
 
 from cola_kernels.gpu.cells import Gradient, Unit, slope_of, step
 from cola_kernels.gpu.common import rule
-from cola_kernels.gpu.common.tiles import next_axis, product, row_sums, span, whole_sums
+from cola_kernels.gpu.common.tiles import next_axis, product, row_sums, select, span, whole_sums
 from cola_kernels.gpu.losses import output_at, score, softmax_terms
 from cola_kernels.gpu.online import exchange, layout, learning
 from cola_kernels.gpu.online import resident_weights as weights
@@ -82,14 +82,6 @@ def forward(
             sums = weights.recurrent_product(W, gate, h_prev, C, P)
             recurrent += (sums * keep[None, :] if C.resets and P.parts > 1 else sums,)
     return step(x, recurrent, planes, constants, CELL)
-
-
-@triton.jit
-def choose(at: tl.tensor, new: tl.tuple, old: tl.tuple) -> tl.tuple:
-    chosen: tl.tuple = ()
-    for index in tl.static_range(len(new)):
-        chosen += (tl.where(at, new[index], old[index]),)
-    return chosen
 
 
 @triton.jit
@@ -207,7 +199,7 @@ def run_steps(
 
         h_prev = planes[0] if P.parts == 1 else shared.h + slot_of(m, t - 1) * (P.rows * P.columns)
         unit = forward(W, planes, h_prev, u, keep, constants, C, CELL, P)
-        planes = choose(real & live[None, :] if C.ragged else real, unit.after, planes)
+        planes = select(real & live[None, :] if C.ragged else real, unit.after, planes)
         traced = settings.readout_decay * r + (1 - settings.readout_decay) * planes[0] if C.trace else planes[0]
         r = tl.where(live[None, :], traced, r) if C.trace and C.ragged else traced
         result_rows = (t * M + m) * C.R + rows[None, :]
@@ -277,7 +269,7 @@ def run_steps(
             W, averages = update(W, averages, gradient, z, pre, w, ratio, tally, settings, units, C, L, P)
             if C.normalized and share > 0:
                 weights.take_snapshot(layer, readout, W, part, t >> 31, share, C, L, P)
-            prev = rule.Signal(*choose(live[None, :], now, prev)) if C.ragged else now
+            prev = rule.Signal(*select(live[None, :], now, prev)) if C.ragged else now
         was_scored = tl.where(live, scored, was_scored) if C.ragged else scored
         u, keep = u_next, keep_next
         t += 1

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from cola_kernels.gpu import cells
+from cola_kernels.gpu.common.tiles import select
 from cola_kernels.gpu.scan.tape import (
     Data,
     Tile,
@@ -19,7 +20,6 @@ from cola_kernels.gpu.scan.tape import (
     load_tape,
     only,
     part,
-    select,
     store_deltas,
     store_unit,
     unit_of,

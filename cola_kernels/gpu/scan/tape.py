@@ -103,14 +103,6 @@ def zero_blocks(data: Data, COUNT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def select(condition: tl.tensor, a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    blocks: tl.tuple = ()
-    for index in tl.static_range(len(a)):
-        blocks += (tl.where(condition, a[index], b[index]),)
-    return blocks
-
-
-@triton.jit
 def only(condition: tl.tensor, blocks: tl.tuple) -> tl.tuple:
     """0 elsewhere, even in place of a NaN."""
     kept: tl.tuple = ()

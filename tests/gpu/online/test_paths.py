@@ -130,7 +130,7 @@ def test_inference_takes_any_number_of_rows_in_one_launch():
 
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
-    [(None, 6e-3), (torch.float16, 6e-3), (torch.bfloat16, 3e-2)],
+    [(None, 6e-3), full(torch.float16, 6e-3), full(torch.bfloat16, 3e-2)],
     ids=["tf32", "fp16", "bf16"],
 )
 def test_narrow_products_stay_close_even_with_tiny_errors(path, dtype, tolerance, monkeypatch):
