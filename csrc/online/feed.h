@@ -153,7 +153,7 @@ class Feed {
     const Vec<Real> refused = splat(std::numeric_limits<Real>::infinity());
     for (Index b = 0; b < live; ++b) {
       read_in(targets, targets.at<char>(order[b]), count, y[b],
-              [&](Vec<Real> x) COLA_LAMBDA { peak_.see((x < low) | (x > high) ? refused : Vec<Real>{}); });
+              [&](Vec<Real> x) COLA_LAMBDA { peak_.see(((x < low) | (x > high)) ? refused : Vec<Real>{}); });
       label[b] = std::any_of(y[b], y[b] + count, [](Real x) { return x == x; }) ? 0 : kNoClass;
     }
   }
