@@ -16,6 +16,7 @@ PAGE = ROOT / "docs" / "results.md"
 SECTIONS = {
     "race": race.table,
     "defaults": tables.defaults,
+    "psmnist": race.long_sequences,
     "rules": tables.rules,
     "spiking": tables.spiking,
     "control": tables.control,

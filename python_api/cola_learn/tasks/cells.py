@@ -38,7 +38,7 @@ def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = 
     if one_of("cell", recipe.cell, (*ck.cells.NAMES, "conv")) != "conv":
         if recipe.cell in SPIKING and recipe.lr is None and recipe.update_in_use == "normalized":
             # A falling rate may start above the layer's own, the more so the fewer steps a label is learnt from.
-            lr = min(0.3, 12 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
+            lr = min(0.45, 20 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
             recipe = replace(recipe, lr=round(max(0.08, float(lr)), 2))
         if recipe.cell in SPIKING and recipe.lr is None and recipe.update_in_use == "adam":
             recipe = replace(recipe, lr=round(0.04 * min(1, recipe.batch_size / 32) ** 0.5, 4))
