@@ -74,7 +74,7 @@ def table(lab: Lab) -> str:
         best = winners(lab, race)
         for side, trial in best.items():
             recipe, seconds = trial.recipe, lab.whole_seconds(trial)
-            net = f"{recipe.cell}, batch {recipe.batch_size}, {recipe.epochs:g} epochs"
+            net = f"{recipe.cell}, batch {recipe.batch_size}, epochs: {recipe.epochs:g}"
             score = spread(lab.scores(trial, 3 if trial.learner == "fused" else 1), lab.metric(trial))
             share = seconds / lab.whole_seconds(best["PyTorch"])
             rows.append([f"`{race.task}`", side, net, score, figure(seconds), f"{share:.2f}"])
