@@ -85,6 +85,6 @@ def long_sequences(lab: Lab) -> str:
     ours = Trial.of("psmnist")
     theirs = Trial.of("psmnist", "PyTorch", cell="lstm", hidden_size=128, num_layers=1, window=784, epochs=1)
     return (
-        f"The whole `psmnist` run takes {figure(lab.scaled_seconds(ours))} s. One epoch of `nn.LSTM` with 128 units and "
-        f"BPTT takes {figure(lab.scaled_seconds(theirs))} s."
+        f"The whole `psmnist` run takes {figure(lab.scaled_seconds(ours))} s. One epoch of `nn.LSTM` with 128 units "
+        f"and BPTT takes {figure(lab.scaled_seconds(theirs))} s."
     )

@@ -32,8 +32,7 @@ def sample_of(data: Any) -> dict[str, Any]:
         steps = min(STREAM_STEPS, len(data))
         inputs, targets = data.window(np.minimum(rows, len(data) - steps), steps)
         return {"inputs": inputs, "targets": targets}
-    part = data[rows]
-    return {"inputs": part.padded(), "targets": part.targets, "lengths": part.lengths}
+    return data[rows].batch()
 
 
 def sweep(

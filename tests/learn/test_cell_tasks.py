@@ -39,6 +39,7 @@ def test_a_convolutional_task_learns_from_idx_files(command, task, digits, tmp_p
     assert score > 0.9
     assert (net.hidden_channels, net.steps) == (8, 5)
     assert 'expected "conv"' in command.error("train", task, "--data", digits, "--cell", "tanh")
+    assert "by COLA alone" in command.error("train", task, "--data", digits, "--rule", "bptt")
 
 
 def own_sequences(path, shape, target):

@@ -32,6 +32,10 @@ def test_a_members_score_is_that_of_training_it_alone(command):
     assert member["score"] == pytest.approx(alone["score"], rel=0.01)
 
 
+def test_a_task_with_targets_at_some_steps_is_diagnosed(command):
+    assert len(command.result("diagnose", "copy", "--hidden", 4, "--epochs", 0.002, "--gains", 1)["nets"]) == 2
+
+
 def test_the_tables_have_a_line_for_each_net(command, digits):
     lines = command.run("diagnose", "row-mnist", "--data", digits, "--gains", "0,1").stdout.splitlines()
     assert [line.split()[:2] for line in lines[-2:]] == [["low-rank", "0"], ["low-rank", "1"]]

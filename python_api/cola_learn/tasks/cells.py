@@ -45,6 +45,8 @@ def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = 
         return online_rnn(problem, recipe, **placement)
     if recipe.num_layers != 1:
         raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: a ConvRNN cannot be stacked")
+    if recipe.rule_in_use != "cola" or recipe.window or recipe.memory or recipe.sequence_loss:
+        raise ValueError("a ConvRNN learns by COLA alone; leave out --rule, --window, --memory and --sequence-loss")
     layer, options = dict(problem.layer), recipe.settings() | placement
     D, K = layer.pop("input_size"), layer.pop("output_size")
     return ck.ConvRNN(D, recipe.hidden_size, K, encoder=widths, **layer, **options)
