@@ -180,6 +180,7 @@ def test_passes_scikit_learns_own_checks(model):
     width = "n_features_in", "n_features_in_after_fitting", "estimators_partial_fit_n_features", "classifiers_train"
     wording = "complex_data", "dtype_object", "estimators_empty_data_messages", "fit2d_predict1d"
     wording += "estimator_sparse_tag", "estimator_sparse_array", "estimator_sparse_matrix"
+    wording += ("sample_weight_equivalence_on_sparse_data",)  # scikit-learn 1.6 runs it on every estimator
     exempt = {f"check_{name}": "a table's width is the number of steps, which may vary" for name in width}
     exempt |= {f"check_{name}": "the input is refused in other words" for name in wording}
     exempt["check_regressors_train"] = exempt["check_classifiers_train"]
