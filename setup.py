@@ -23,7 +23,7 @@ if platform.machine() in ("x86_64", "AMD64"):
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma", "-mprfchw"]
 # On Arm, GCC would otherwise print pages of notes on how its versions before 10 passed pairs of vectors.
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
-# On x86 the baseline serves only processors without AVX2, which are rare, so it is built quickly instead.
+# On x86 the baseline serves only processors without AVX2, which are rare, so it gets fewer optimisations.
 FALLBACK = "baseline" if "avx2" in INSTRUCTION_SETS else None
 
 # `make sanitize` names one instruction set here, and gets only that one, under AddressSanitizer and UBSan.
@@ -64,7 +64,7 @@ class BuildPerInstructionSet(build_ext):
         openmp = self.openmp_flags()
         kernels, jobs = self.joined("kernels"), [(self.joined("bindings"), "bindings", ["-O2"])]
         for isa, flags in INSTRUCTION_SETS.items():
-            flags = [f"-DCOLA_ISA={isa}", "-Og" if isa == FALLBACK else "-O3", *KERNEL_FLAGS, *flags]
+            flags = [f"-DCOLA_ISA={isa}", "-O1" if isa == FALLBACK else "-O3", *KERNEL_FLAGS, *flags]
             jobs.append((kernels, isa, flags))
 
         def compile_one(job: tuple[str, str, list[str]]) -> str:

@@ -217,6 +217,14 @@ def upgrade_npz_notes(notes: dict[str, Any]) -> dict[str, Any]:
     return notes | {"scaler": scaler | {"range": [0.0, 0.0]}, "window": 1}
 
 
+# Format 1: the models of `cola-kernels train cifar10-dvs`
+
+
+def format_1_cifar_layout(counts: np.ndarray) -> np.ndarray:
+    """CIFAR10-DVS frames [N, T, P, Y, X] as those models saw them: in the sensor's raw order."""
+    return np.ascontiguousarray(counts[:, :, ::-1, ::-1, ::-1].swapaxes(3, 4))
+
+
 # Format 1: Forecaster
 
 # The first numbers in a channel's row. Its changes follow from place 24, and then its three regressions.

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 import cola_kernels as ck
+from cola_kernels.migrations import format_1_cifar_layout
 from cola_kernels.spec.checks import one_of
 from cola_learn.data.event_formats import CIFAR_ORIGINAL
 from cola_learn.data.events import EVENT_SETS, read_counts
@@ -92,7 +93,9 @@ def load_events(name: str, source: Source) -> Problem:
     if source.notes.get("edition", edition) != edition:
         raise ValueError(f"these are {edition} files, but the model learnt from {source.notes['edition']} files")
     if source.notes and "edition" not in source.notes and edition == CIFAR_ORIGINAL:
-        arrays = arrays._replace(x_train=first_cifar_layout(arrays.x_train), x_test=first_cifar_layout(arrays.x_test))
+        arrays = arrays._replace(
+            x_train=format_1_cifar_layout(arrays.x_train), x_test=format_1_cifar_layout(arrays.x_test)
+        )
     lengths = [x.shape[1] - np.flip(x.any((2, 3, 4)), 1).argmax(1) for x in arrays[::2]]
     problem = problem_of(arrays, source, {"output_size": EVENT_SETS[name].classes}, lengths)
     counts = f"read {len(arrays.y_train):,} training and {len(arrays.y_test):,} test recordings"
@@ -102,11 +105,6 @@ def load_events(name: str, source: Source) -> Problem:
         groups={} if persons is None else {"speaker" if name == "shd" else "user": persons},
         description=f"{counts} from {edition} files" if edition else counts,
     )
-
-
-def first_cifar_layout(counts: np.ndarray) -> np.ndarray:
-    """CIFAR10-DVS frames [N, T, P, Y, X] as the models saved by release 0.1.0 saw them: in the sensor's raw order."""
-    return np.ascontiguousarray(counts[:, :, ::-1, ::-1, ::-1].swapaxes(3, 4))
 
 
 def stills(arrays: Arrays, source: Source, permute: bool = False) -> Problem:

@@ -46,7 +46,8 @@ PSMNIST = Task(
     "psmnist",
     "Classify MNIST digits, one pixel a step in a shuffled order: 784 steps.",
     load_psmnist,
-    Recipe(256, num_layers=2, cell="lru", sequence_loss="last", epochs=8, lr=0.8),
+    # A memory well beyond the sequence lets its first pixels count as much as its last.
+    Recipe(256, num_layers=2, cell="lru", memory=3000, sequence_loss="last", epochs=10, lr=0.8, weight_decay=1e-3),
 )
 ROW_CIFAR10 = Task("row-cifar10", "Classify CIFAR-10 images, one row of 32 RGB pixels a step.", load_cifar10, Recipe())
 HAR = Task(
