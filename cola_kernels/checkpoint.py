@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from cola_kernels.cpu.runtime import claim
 from cola_kernels.storage.atomic import write_atomically
 from cola_kernels.storage.blank import shapes_only
 from cola_kernels.storage.values import Decoder, Encoder
@@ -101,7 +102,9 @@ def _describe(net: Any, name: str, encoder: Encoder) -> dict[str, Any]:
             "decorate the class with @ck.checkpoint.register"
         )
     model["config"] = encoder.encode(config, f"{name}.config".lstrip("."))
-    model["state"] = encoder.encode(state, name)
+    tensors = [value for value in state.values() if isinstance(value, Tensor)]
+    with claim(tensors, writes=False):  # another thread's `learn` would change them half way through
+        model["state"] = encoder.encode(state, name)
     return model
 
 

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import keystr as keystr
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_leaves_with_path as tree_leaves_with_path
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 
 def is_eager(tensor: Tensor) -> bool:

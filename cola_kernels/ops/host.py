@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from cola_kernels.torch_private import tree_map_only
 
 Result = TypeVar("Result")
 

@@ -2,7 +2,7 @@
 
 import copy
 import multiprocessing
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -23,6 +23,17 @@ def test_calls_from_several_threads_all_count(name, steps, through_ensemble):
     for _ in callers:
         twin.learn(**data)
     assert net.norms[3] == twin.norms[3] == 6 * steps
+
+
+def test_a_save_waits_for_another_threads_call(tmp_path):
+    net = ck.OnlineRNN(8, 16, 3)
+    with ThreadPoolExecutor(1) as pool:
+        with ck.cpu.runtime.claim([net.norms], writes=True):
+            saving = pool.submit(ck.save, net, tmp_path / "net")
+            wait([saving], timeout=0.5)
+            net.readout.fill_(1)
+        saving.result()
+    assert_unchanged(ck.load(tmp_path / "net"), snapshot(net))
 
 
 def test_a_child_forked_while_another_thread_holds_the_net_can_use_it():

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from cola_kernels.cpu import online as cpu
 from cola_kernels.gpu.common import runtime
@@ -18,6 +17,7 @@ from cola_kernels.ops.scan import windows
 from cola_kernels.spec.design import NORMS, Design
 from cola_kernels.spec.online import TIMED_OUT, Batch, Faults, Model, Results
 from cola_kernels.spec.settings import Settings
+from cola_kernels.torch_private import tree_map_only
 
 # A trial has no more inputs or outputs than this, so that a large vocabulary is not copied.
 MOST_FEATURES = 4096

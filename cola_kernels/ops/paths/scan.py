@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from cola_kernels.cells import Cell
 from cola_kernels.cpu import scan as cpu
@@ -18,6 +17,7 @@ from cola_kernels.ops.scan.products import Products
 from cola_kernels.spec.design import GAIN
 from cola_kernels.spec.scan import PREV, Cola, Grads, Incoming, Layer, Passes, Results, Signal, Wanted, Weights
 from cola_kernels.spec.settings import Settings
+from cola_kernels.torch_private import tree_map_only
 
 # Of a made-up layer. No kernel of ours sees the inputs.
 INPUTS = 3

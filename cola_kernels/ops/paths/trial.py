@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from cola_kernels.ops.host import on_host
 from cola_kernels.ops.paths.job import Job
+from cola_kernels.torch_private import keystr, tree_leaves_with_path, tree_map_only
 
 STEPS = 4
 REPEATED_STEPS = 2048

@@ -10,7 +10,6 @@ from importlib import import_module
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from cola_kernels.ops.on_device import has_bad_input, is_capturing
 from cola_kernels.ops.scan.direction import outputs_in, planes_of
@@ -18,6 +17,7 @@ from cola_kernels.ops.scan.window import Window
 from cola_kernels.spec.design import STATE, Design
 from cola_kernels.spec.online import BAD_INPUT, DIVERGED, OK, Batch, Faults, Model, Results
 from cola_kernels.spec.scan import Scans
+from cola_kernels.torch_private import tree_leaves
 
 INFERENCE_STEPS = 32
 
