@@ -74,6 +74,14 @@ class Results(NamedTuple):
     hidden: Tensor | None = None  # [L, T, B, width]; in inference only
     potentials: Tensor | None = None  # as `hidden`; 0 in a layer whose cell has none
 
+    def fill_for_no_steps(self, first_state: Tensor | None) -> None:
+        """What a call with T = 0 or B = 0 returns, without a back end."""
+        for tensor in self:
+            if tensor is not None:
+                tensor.zero_()
+        if first_state is not None:
+            self.state.copy_(first_state.detach())
+
     def per_model(self) -> "Results":
         """Views that all lead with the models' axis."""
         if self.state.dim() == 5:

@@ -32,12 +32,15 @@ def test_all_ranks_resume_where_the_first_stopped(command, tmp_path, monkeypatch
     arguments = "train", "lorenz", "--epochs", 20, "--save", tmp_path / "model"
     start, update = resume.Bookmark.__init__, resume.Bookmark.update
 
+    def start_as_two_ranks(self, path, notes, data):
+        start(self, path, notes | {"ranks": 2}, data)
+
     def save_and_fail(*given):
         update(*given)
         raise OSError("the power failed")
 
     monkeypatch.setattr(resume, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(resume.Bookmark, "__init__", lambda self, path, notes: start(self, path, notes | {"ranks": 2}))
+    monkeypatch.setattr(resume.Bookmark, "__init__", start_as_two_ranks)
     monkeypatch.setattr(resume.Bookmark, "update", save_and_fail)
     assert "the power failed" in command.error(*arguments)
     result, messages = torchrun(*arguments)

@@ -97,11 +97,7 @@ def execute(
     with torch.inference_mode(False):  # the loop in torch fills them outside that mode
         results = allocate(model, batch, images, shape[1:], request)
     if 0 in batch.inputs.shape[:2]:
-        for tensor in results:
-            if tensor is not None:
-                tensor.zero_()
-        if batch.state is not None:
-            results.state.copy_(batch.state.detach())
+        results.fill_for_no_steps(batch.state)
         return results, None
 
     with claim([model.tensors["norms"]], learning):

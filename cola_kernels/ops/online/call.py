@@ -112,11 +112,7 @@ def execute(design: Design, models: list[Model], batch: Batch, request: Request)
     _check_room(design, models, batch, request)
     results = allocate(design, models, batch, request)
     if not batch.inputs.numel():
-        for tensor in results:
-            if tensor is not None:
-                tensor.zero_()
-        if batch.state is not None:
-            results.state.copy_(batch.state.detach())
+        results.fill_for_no_steps(batch.state)
         return results, None
 
     faults = _on_backend(design, models, batch, results, request.backend)
