@@ -13,6 +13,9 @@ from cola_kernels.spec.design import GAIN, NORMS, Design
 from cola_kernels.spec.settings import Settings
 
 WEIGHTS = ("weight", "input_weight", "bias", "readout")
+# What the kernel tells an encoder outside it about the last images that it learnt from: how many steps were scored, the
+# sum of their rates, and the share of the average's snapshot. Each row's sum of step weights follows.
+SHOWING = ("count", "rate", "share")
 
 
 class EncoderLayer(NamedTuple):
@@ -27,7 +30,7 @@ class ConvModel(NamedTuple):
     # The readout sees each channel's mean as the output of one layer of H units. This is the design of that net.
     head: Design
     tensors: dict[str, Tensor]  # as in `shapes`, with the encoder's
-    encoder: list[EncoderLayer]  # empty for a user's own module, which only the loop in torch can run
+    encoder: list[EncoderLayer]  # empty for a user's own module, which runs in torch
     settings: Settings
     encoder_lr_ratio: float
 

@@ -164,7 +164,8 @@ void read_results(py::handle given, py::handle images, Job& job) {
   }
 }
 
-py::object run_conv(py::handle model, py::handle batch, py::handle images, py::handle results, int threads) {
+py::object run_conv(py::handle model, py::handle batch, py::handle images, py::handle results, py::handle showing,
+                    int threads) {
   const Design head = read_head(COLA_FIELD(model, "head"));
   Job job{{head, {}, {}, {}}};
   const Array given = view(images);
@@ -179,6 +180,7 @@ py::object run_conv(py::handle model, py::handle batch, py::handle images, py::h
   }
   read_batch(batch, job);
   read_results(results, images, job);
+  job.showing = optional(showing, "showing", job.type, {kShowingWeights + job.head.batch.B});
   Fault fault = kOk;
   run_watched(threads,
               [&](auto isa, const Runtime& allowed, Watch& watch) { fault = conv::run<isa()>(job, allowed, watch); });

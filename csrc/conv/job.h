@@ -17,6 +17,8 @@ struct EncoderLayer {
   bool trained;
 };
 
+enum ShowingSlot { kShowingCount, kShowingRate, kShowingShare, kShowingWeights };
+
 struct Job {
   // The readout sees the maps' means as the outputs of an online net's top layer. This is that net's call: it has the
   // loss, the settings, the masks, the targets, the readout, the statistics and the state of the first position.
@@ -28,6 +30,7 @@ struct Job {
   bool still;              // each row has one image for all steps
   Array images;            // [T, B, C, Y, X]; with `still`, T is 1
   Array input_grad;        // optional, like `images`; contiguous, and given as zeros
+  Array showing;           // optional, [kShowingWeights + B]
   Array state, new_state;  // [planes, Y, X, B, H]; the first is optional
 };
 

@@ -233,11 +233,21 @@ class alignas(64) Worker {
     scale_padded(showing_.unit_steps, H_, Real(1) / showing_.steps);
     input_.update(seat_.part, active, showing_.unit_steps, showing_.shrink);
     encoder_.update([&](int p) -> const Encoder<Real>& { return workers_[p].encoder_; }, active, scored_rows, showing_);
-    if (const double share = head_.design.averaged() && showing_.rate > 0 ? snapshot_share(norms_) : 0) {
+    const double share = head_.design.averaged() && showing_.rate > 0 ? snapshot_share(norms_) : 0;
+    if (share) {
       if (readout_.trained) readout_.snapshot(share);
       for (const Kernel<Real>& kernel : shared_.kernels) kernel.snapshot(seat_.part, share);
     }
+    if (job_.showing && seat_.part == 0) report_showing(share);
     begin_showing();
+  }
+
+  void report_showing(double share) const {
+    Real* to = job_.showing.at<Real>();
+    to[cola::conv::kShowingCount] = showing_.steps;
+    to[cola::conv::kShowingRate] = showing_.rate;
+    to[cola::conv::kShowingShare] = share;
+    for (Index b = 0; b < B_; ++b) to[cola::conv::kShowingWeights + feed_.order[b]] = showing_.w[b];
   }
 
   // Row b has had its last step: writes its state, and zeros for its padding.

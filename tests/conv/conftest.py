@@ -1,11 +1,19 @@
 import pytest
 import torch
 
-from cola_kernels.ops.conv import call
+from cola_kernels.ops.conv import call, native_loop
 
 
-@pytest.fixture(params=["cpp", "torch"])
+@pytest.fixture
+def torch_loop(monkeypatch):
+    monkeypatch.setattr(native_loop, "can_run", lambda model: False)
+
+
+@pytest.fixture(params=["cpp", "own", "torch"])
 def engine(request):
+    """The engine "own" runs the encoder in torch and the cell in C++. "torch" is the GPU's loop."""
+    if request.param == "torch":
+        request.getfixturevalue("torch_loop")
     return request.param
 
 

@@ -12,9 +12,9 @@ every_kind = pytest.mark.parametrize("kind", ["frames", "stills"])
 
 
 def make(engine, C=3, H=5, K=4, encoder=(4, 3), **options):
-    """With the engine "torch", one more layer that does nothing makes the encoder a user's own."""
+    """Except with the engine "cpp", one more layer that does nothing makes the encoder a user's own."""
     net = ck.ConvRNN(C, H, K, encoder=encoder, steps=7, **options)
-    if engine == "torch":
+    if engine != "cpp":
         net.encoder.append(torch.nn.Identity())
     return net
 

@@ -67,7 +67,7 @@ def test_padding_may_hold_anything(engine):
 def test_a_sequence_may_be_cut_anywhere_and_the_net_saved_copied_or_converted_in_between(engine, tmp_path):
     def through_a_file(net):
         ck.save(net, tmp_path / "net")
-        return ck.load(tmp_path / "net", **({"encoder": make(engine).encoder} if engine == "torch" else {}))
+        return ck.load(tmp_path / "net", **({"encoder": make(engine).encoder} if engine != "cpp" else {}))
 
     net = make(engine, lr=0.03, readout_decay=0.5, gain=0.7, dtype=torch.float64)
     whole, (x, y) = copy.deepcopy(net), data_for("frames", net, T=9, gaps=True).values()
@@ -164,9 +164,10 @@ def test_a_weight_is_updated_where_it_lives_or_refused(engine):
 
 
 @every_kind
-def test_the_loop_in_torch_takes_no_more_memory_for_a_longer_sequence(kind):
+@pytest.mark.parametrize("engine", ["own", "torch"], indirect=True)
+def test_a_loop_in_python_takes_no_more_memory_for_a_longer_sequence(kind, engine):
     def peak(T):
-        net = make("torch")
+        net = make(engine)
         x, y = (torch.as_tensor(value) for value in data_for(kind, net, T).values())
         net.steps = T
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:

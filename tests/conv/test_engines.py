@@ -1,4 +1,4 @@
-"""The C++ kernel and the loop in torch equal the reference."""
+"""The C++ kernel and the two loops in Python equal the reference."""
 
 import copy
 from unittest import mock
@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cola_kernels import cpu
-from cola_kernels.ops.conv import torch_loop
+from cola_kernels.ops import on_device
+from cola_kernels.ops.conv import torch_cell
+from cola_kernels.ops.conv.loop import Loop
 from cola_kernels.spec.design import NORMS
 from tests.conv.support import data_for, every_kind, make
 from tests.support import TOLERANCE, TRITON, assert_close, assert_unchanged, snapshot
@@ -104,8 +106,26 @@ def test_a_frozen_layer_passes_the_gradient_on_and_stays(engine):
 
 def test_the_built_in_encoder_runs_in_cpp_in_any_memory_format():
     net = make("cpp", dtype=torch.float64).to(memory_format=torch.channels_last)
-    with mock.patch.object(torch_loop, "run", side_effect=AssertionError):
+    with mock.patch.object(Loop, "run", side_effect=AssertionError):
         assert_matches_reference(net, data_for("frames", net))
+
+
+@every_kind
+def test_with_an_own_encoder_the_cell_runs_in_cpp(kind):
+    net = make("own", dtype=torch.float64)
+    with mock.patch.object(torch_cell.Cell, "forward", side_effect=AssertionError):
+        assert_matches_reference(net, data_for(kind, net))
+
+
+@every_kind
+def test_every_engine_infers_alike(engine, kind):
+    net = make(engine, dtype=torch.float64)
+    oracle, data = copy.deepcopy(net), data_for(kind, net, lengths=True, resets=True)
+    oracle.backend, state = "reference", net.learn(**data | {"lr": 0}).state
+    del oracle.encoder[4:], data["targets"]
+    for lengths in (data["lengths"], [2, 0, 1, 2], [0] * 4):
+        arguments = data | {"state": state, "lengths": lengths}
+        torch.testing.assert_close(net(**arguments), oracle(**arguments))
 
 
 @pytest.mark.parametrize("backend", [TRITON], ids=["triton"])
@@ -128,12 +148,12 @@ def captured(call, **data):
     """Runs the call as it would run while a graph is captured."""
     data = {name: torch.as_tensor(value) for name, value in data.items()}
     no_lists = mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError)
-    with mock.patch.object(torch_loop, "is_capturing", return_value=True), no_lists, NeverWaits():
+    with mock.patch.object(on_device, "is_capturing", return_value=True), no_lists, NeverWaits():
         return call(**data)
 
 
 @every_kind
-def test_a_captured_call_never_waits_and_gives_what_an_eager_one_does(kind):
+def test_a_captured_call_never_waits_and_gives_what_an_eager_one_does(kind, torch_loop):
     net = make("torch", dtype=torch.float64)
     twin, data = copy.deepcopy(net), data_for(kind, net, gaps=True, lengths=True, resets=True, weights=True, lr=True)
     result = captured(net.learn, **data)
@@ -145,7 +165,7 @@ def test_a_captured_call_never_waits_and_gives_what_an_eager_one_does(kind):
 
 
 @pytest.mark.parametrize(("label", "lr", "error"), [(9, 0.1, ValueError), (0, 1e30, FloatingPointError)])
-def test_a_captured_call_undoes_a_fault_and_raises_it_when_asked(label, lr, error):
+def test_a_captured_call_undoes_a_fault_and_raises_it_when_asked(label, lr, error, torch_loop):
     net = make("torch", lr=lr)
     data, before = data_for("frames", net), snapshot(net)
     data["targets"][3, 1] = label

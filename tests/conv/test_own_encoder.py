@@ -26,7 +26,8 @@ def test_it_learns_and_so_does_each_layer_of_its_encoder(build):
     assert all(not torch.equal(weight, before[name]) and weight.grad is None for name, weight in net.named_parameters())
 
 
-def test_inference_a_frozen_layer_and_a_refused_call_leave_the_encoder():
+@pytest.mark.parametrize("engine", ["own", "torch"], indirect=True)
+def test_inference_a_frozen_layer_and_a_refused_call_leave_the_encoder(engine):
     net, (x, y) = ck.ConvRNN(1, 4, 2, encoder=encoder()), stripes(5)
     before = snapshot(net)
     net(x)
@@ -38,6 +39,13 @@ def test_inference_a_frozen_layer_and_a_refused_call_leave_the_encoder():
     net.learn(x, y)
     assert torch.equal(net.encoder[0].weight, before["encoder.0.weight"])
     assert not torch.equal(net.encoder[1].weight, before["encoder.1.weight"])
+
+
+def test_an_encoder_that_gives_nan_is_named():
+    net = ck.ConvRNN(1, 4, 2, encoder=encoder())
+    net.encoder[1].running_var.fill_(torch.nan)
+    with pytest.raises(ValueError, match="the encoder gave NaN"):
+        net(stripes(3)[0])
 
 
 def test_inference_never_touches_the_encoders_flags():
@@ -54,7 +62,8 @@ def test_an_encoder_whose_layers_have_changed_is_refused():
         net.learn(*stripes(3))
 
 
-def test_padding_stays_out_of_the_batch_statistics():
+@pytest.mark.parametrize("engine", ["own", "torch"], indirect=True)
+def test_padding_stays_out_of_the_batch_statistics(engine):
     net, (x, y) = ck.ConvRNN(1, 4, 2, encoder=encoder(), dtype=torch.float64), stripes(12)
     twin, frames = copy.deepcopy(net), x.view(3, 4, 1, 8, 8)
     net.learn(frames, y[:4], lengths=[3, 3, 3, 0])

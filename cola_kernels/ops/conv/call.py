@@ -8,8 +8,10 @@ from torch.autograd.graph import increment_version
 
 from cola_kernels.cpu import conv as cpu
 from cola_kernels.cpu.runtime import claim
+from cola_kernels.ops import on_device
 from cola_kernels.ops.backends import on_cpp, pick_backend
-from cola_kernels.ops.conv import encoders, oracle, torch_loop
+from cola_kernels.ops.conv import encoders, native_loop, oracle
+from cola_kernels.ops.conv.torch_loop import TorchLoop
 from cola_kernels.ops.online.call import Request
 from cola_kernels.ops.online.faults import check_values, diverged
 from cola_kernels.spec.checks import check_memory
@@ -74,7 +76,10 @@ def _on_backend(
     check_model(model, encoder, features, batch.targets is not None)
     if picked == "reference" and layers is not None:
         return oracle.run(model._replace(encoder=layers), batch, images, results)
-    return torch_loop.run(model, batch, images, results, encoder, backend)
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
+        if picked == "cpp" and images.is_cpu and is_eager(images) and native_loop.can_run(model):
+            return native_loop.NativeLoop(model, batch, images, results).run(encoder)
+        return TorchLoop(model, batch, images, results, backend).run(encoder)
 
 
 def raise_fault(fault: int | Tensor, head: Design, batch: Batch, images: Tensor, batch_first: bool) -> None:
@@ -104,7 +109,7 @@ def execute(
         fault = _on_backend(model, encoder, batch, images, results, request.backend, shape[0])
     if learning:
         increment_version([*model.tensors.values(), *encoder.parameters()])
-    if isinstance(fault, Tensor) and torch_loop.is_capturing(fault):
+    if isinstance(fault, Tensor) and on_device.is_capturing(fault):
         return results, fault
     raise_fault(fault, model.head, batch, images, request.batch_first)
     return results, None
