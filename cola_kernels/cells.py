@@ -18,6 +18,9 @@ __all__ = ["EGRU", "GRU", "LIF", "LRU", "LSTM", "Cell", "Tanh"]
 
 SURROGATES = ("triangle", "boxcar", "fast_sigmoid", "arctan")
 RESETS = ("subtract", "zero")
+# COLA's settings for values that are read from sparse outputs. A faster readout follows a slow target by its updates
+# alone, which leaves the layer below nothing to learn from. More decay then silences the units for good.
+SPARSE_VALUES = {"readout_lr_ratio": 0.1, "weight_decay": 2e-5}
 
 
 class Constant(NamedTuple):
@@ -232,7 +235,10 @@ class LIF(Cell):
 
     def cola_defaults(self, scores: bool) -> dict[str, float]:
         """The readout's trace gathers evidence for a class, but a long one would lag behind values that change."""
-        return {"lr": 0.04, "readout_decay": 0.9} if scores else {"lr": 0.07, "readout_decay": 0.6}
+        if not scores:
+            return {"lr": 0.07, "readout_decay": 0.6, **SPARSE_VALUES}
+        # Without adaptation the units answer a new class late, and a faster readout gives its label to the old one.
+        return {"lr": 0.04, "readout_decay": 0.9, "readout_lr_ratio": 1.0 if self.adaptive else 0.3}
 
     def initial_weight(self, fan: Fan) -> Tensor:
         """Made for inputs of which a tenth spike. An upper layer gets more drive, or it would be silent."""
@@ -278,7 +284,7 @@ class EGRU(Cell):
 
     def cola_defaults(self, scores: bool) -> dict[str, float]:
         """The readout's trace gathers evidence for a class, but would blur values that change at every step."""
-        return {"lr": 0.03, "readout_decay": 0.9 if scores else 0.0}
+        return {"lr": 0.03, "readout_decay": 0.9} if scores else {"lr": 0.03, **SPARSE_VALUES}
 
     def initial_weight(self, fan: Fan) -> Tensor:
         return self._joined(fan, 1 / math.sqrt(1 if fan.tokens else fan.inputs))

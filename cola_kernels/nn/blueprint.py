@@ -83,7 +83,7 @@ def default_settings(design: Design) -> Settings:
     """They follow the top layer's cell, which the readout reads."""
     top = design.layers[-1].cell
     settings = Settings(**top.cola_defaults(design.loss.scores), mu_max=0.9 / max_slope(design))
-    if design.rule != "cola":
+    if design.update != "normalized":
         settings = settings._replace(lr=top.adam_lr, readout_lr_ratio=1.0, weight_decay=0.0)
     elif design.sequence_loss == "last":
         settings = settings._replace(lr=LAST_STEP_LR_FACTOR * settings.lr)

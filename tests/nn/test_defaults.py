@@ -37,9 +37,9 @@ def test_one_epoch_of_mnist_by_rows(mnist, batch_size, standardised, images, lea
     assert (net.predict(test_x).argmax(1) == test_y).float().mean() > least
 
 
-def class_stream(steps, shift=0):
-    """Four classes, each with 8 channels of its own, that change every 50 steps."""
-    labels = torch.randint(4, (steps // 50,)).repeat_interleave(50)[:, None]
+def class_stream(steps, shift=0, span=50):
+    """Four classes, each with 8 channels of its own, that change every `span` steps."""
+    labels = torch.randint(4, (steps // span,)).repeat_interleave(span)[:, None]
     rates = torch.where(torch.arange(32) // 8 == (labels[..., None] + shift) % 4, 0.4, 0.02)
     return torch.rand(steps, 1, 32) < rates, labels
 
@@ -48,7 +48,7 @@ def accuracy(outputs, labels):
     return float((outputs.argmax(-1) == labels).float().mean())
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", [*CELLS, "gru", "lstm"])
 def test_a_stream_of_plain_classes(cell):
     net, (x, y) = ck.OnlineRNN(32, 64, 4, cell=cell), class_stream(25_000)
     result = net.learn(x[:20_000], y[:20_000])
@@ -56,15 +56,39 @@ def test_a_stream_of_plain_classes(cell):
     assert accuracy(net(x[20_000:], result.state)[0], y[20_000:]) > max(0.8, online - 0.05)
 
 
-def unexplained_share_of_a_sine(cell, amplitude=1, offset=0):
-    wave = amplitude * torch.sin(torch.arange(7001) / 7)[:, None, None] + offset
-    net = ck.OnlineRNN(1, 64, 1, cell=cell, loss="mse")
-    state = net.learn(wave[:5000], wave[1:5001]).state
-    return float((net(wave[5000:-1], state)[0] - wave[5001:]).square().mean() / wave.var())
+@pytest.mark.parametrize(("cell", "rule"), [("tanh", "cola"), ("rlif", "cola"), ("radlif", "eprop"), ("egru", "eprop")])
+def test_classes_that_last_hundreds_of_steps(cell, rule):
+    net, (x, y) = ck.OnlineRNN(32, 64, 4, cell=cell, rule=rule), class_stream(90_000, span=300)
+    net.learn(x[:80_000], y[:80_000], return_outputs=False)
+    assert accuracy(net(x[80_000:])[0], y[80_000:]) > 0.9
+
+
+def unexplained_share(cell, x, y, learnt):
+    net = ck.OnlineRNN(x.shape[2], 64, 1, cell=cell, loss="mse")
+    state = net.learn(x[:learnt], y[:learnt], return_outputs=False).state
+    return float((net(x[learnt:], state)[0] - y[learnt:]).square().mean() / y.var())
+
+
+def unexplained_share_of_a_sine(cell, amplitude=1, offset=0, learnt=5000):
+    wave = amplitude * torch.sin(torch.arange(learnt + 2001) / 7)[:, None, None] + offset
+    return unexplained_share(cell, wave[:-1], wave[1:], learnt)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_the_units_do_not_fall_silent_on_a_long_stream(cell):
+    assert unexplained_share_of_a_sine(cell, learnt=300_000) < 0.1
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_slow_signal_is_decoded_from_spikes(cell):
+    t = torch.arange(103_000)[:, None, None]
+    signal = torch.sin(t / 23) * torch.cos(t / 61)
+    rates = 0.4 * torch.exp(-((4 * (signal - torch.linspace(-1, 1, 24))) ** 2))
+    assert unexplained_share(cell, torch.rand_like(rates) < rates, signal, 100_000) < 0.2
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", ck.cells.NAMES)
 def test_a_sine(cell):
     assert unexplained_share_of_a_sine(cell) < 0.1
 
@@ -102,6 +126,13 @@ def test_the_average_follows_a_stream_that_drifts():
 
 def test_the_plain_update_is_neither_averaged_nor_centred():
     assert set(ck.OnlineRNN(3, 4, 2, update="sgd").state_dict()) == {"weight_l0", "readout", "stats", "norms"}
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
+def test_the_plain_update_has_one_rate_and_no_decay(cell, loss):
+    net = ck.OnlineRNN(3, 4, 2, cell=cell, loss=loss, update="sgd")
+    assert (net.lr, net.readout_lr_ratio, net.weight_decay) == (0.01, 1, 0)
 
 
 def trained_net():
