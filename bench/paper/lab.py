@@ -45,16 +45,17 @@ class Lab:
         return task not in PATHS or (self.data / PATHS[task]).exists()
 
     def problem(self, trial: Trial) -> Problem:
-        """Spikes are scaled to suit the cell."""
+        """Spikes are scaled to suit the cell, and an .npz file's sequences get a tail that suits the rule."""
         cell = trial.recipe.cell if trial.task in ("npz", "n-mnist") else "tanh"
-        return self._loaded(trial.task, cell, trial.recipe.length)
+        rule, tail = (trial.recipe.rule, trial.recipe.tail) if trial.task == "npz" else (None, None)
+        return self._loaded(trial.task, cell, trial.recipe.length, rule, tail)
 
     def metric(self, trial: Trial) -> str:
         return self.problem(trial).train.metric
 
-    def _load(self, task: str, cell: str, length: int | None) -> Problem:
+    def _load(self, task: str, cell: str, length: int | None, rule: str | None, tail: int | None) -> Problem:
         path = self.data / PATHS[task] if task in PATHS else None
-        recipe = Trial.of(task, cell=cell, length=length).recipe
+        recipe = Trial.of(task, cell=cell, length=length).but(rule=rule, tail=tail).recipe
         return TASKS[task].load(Source(path, recipe, {}, frozenset(vars(recipe))))
 
     def save(self) -> None:

@@ -54,7 +54,7 @@ METHODS: dict[str, Options] = {
     "GRU, eprop": {"cell": "gru", "rule": "eprop", "window": 8, "lr": 0.016},
 }
 
-EPROP = {"rule": "eprop", "window": 10, "readout_decay": 0.75, "epochs": 6}
+EPROP = {"rule": "eprop", "epochs": 14}
 SPIKING: dict[str, Options] = {
     "EGRU, COLA": {"cell": "egru"},
     "RadLIF, COLA": {"cell": "radlif"},
@@ -62,6 +62,7 @@ SPIKING: dict[str, Options] = {
     "RadLIF, COLA, 2 layers": {"cell": "radlif", "num_layers": 2},
     "RadLIF, bptt": {"cell": "radlif", **EPROP, "rule": "bptt"},
     "RadLIF, eprop": {"cell": "radlif", **EPROP},
+    "RadLIF, eprop, no tail": {"cell": "radlif", **EPROP, "tail": 0},
     "RadLIF, eprop, 2 layers": {"cell": "radlif", **EPROP, "num_layers": 2},
 }
 
@@ -127,7 +128,8 @@ def spiking(lab: Lab) -> str:
     rows = []
     for name, options in SPIKING.items():
         trial = Trial.of("npz", **options)
-        scores = lab.scores(trial, 3 if name in ("RadLIF, COLA", "RadLIF, eprop") else 1), [lab.score(trial, "speaker")]
+        seeds = 3 if name in ("RadLIF, COLA", "RadLIF, eprop", "RadLIF, eprop, 2 layers") else 1
+        scores = (lab.scores(trial, seeds, split) for split in ("test", "speaker"))
         rows.append([name, *(spread(each, "accuracy") for each in scores), figure(lab.scaled_seconds(trial))])
     return markdown(["", "same speakers", "new speaker", "seconds"], rows)
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import cola_kernels as ck
+from cola_learn.tasks import Recipe, Source
+from cola_learn.tasks.npz import NPZ
 from tests.learn import event_files
 from tests.support import data_folder
 
@@ -86,3 +88,33 @@ def test_a_cell_that_does_not_fit_is_refused(command, options, message, tmp_path
 def test_the_defaults_classify_spoken_digits(command, cell, least):
     data = data_folder("fsdd") / "fsdd_spikes.npz"
     assert command.result("train", "npz", "--data", data, "--cell", cell)["score"] > least
+
+
+@pytest.mark.full
+def test_eprop_knows_spoken_digits_from_new_speakers(command):
+    options = "--data", data_folder("fsdd") / "fsdd_spikes.npz", "--cell", "radlif", "--rule", "eprop"
+    assert command.result("train", "npz", *options, "--group", "speaker")["score"] > 0.85
+
+
+def test_spikes_get_a_silent_tail_under_eprop_and_a_saved_model_keeps_it(command, tmp_path):
+    rng, data, model = np.random.default_rng(0), tmp_path / "spikes.npz", tmp_path / "model"
+    y, lengths = rng.integers(2, size=200), rng.integers(10, 13, size=200)
+    x = rng.random((200, 12, 16)) < np.where(np.arange(16) // 8 == y[:, None, None], 0.3, 0.02)
+    np.savez(data, x_train=x, y_train=y, length_train=lengths, x_test=x, y_test=y, length_test=lengths)
+    train = "train", "npz", "--data", data, "--cell", "radlif", "--hidden", 32, "--epochs", 4
+    assert command.result(*train)["tail"] == 0
+    assert command.result(*train, "--rule", "eprop", "--tail", 3)["tail"] == 3
+    trained = command.result(*train, "--rule", "eprop", "--save", model)
+    assert trained["tail"] == 11
+    assert command.result("evaluate", model, "--data", data)["score"] == trained["score"] > 0.9
+    assert "is for the task npz" in command.error("train", "adding", "--tail", 3)
+
+
+def test_a_tail_is_zeros_after_scaling_and_leaves_the_sequences_whole(tmp_path):
+    data = own_sequences(tmp_path / "mine.npz", (3,), lambda sign: sign)
+    plain, tailed = (NPZ.load(Source(data, Recipe(cell="rlif", tail=tail), {})).test for tail in (0, 5))
+    np.testing.assert_array_equal(tailed.lengths, plain.lengths + 5)
+    for index, length in enumerate(plain.lengths):
+        before, after = (part[index : index + 1].padded() for part in (plain, tailed))
+        np.testing.assert_array_equal(after[:length], before)
+        assert after[length:].abs().max() < 1e-5

@@ -12,10 +12,13 @@ from cola_kernels import cells
 from cola_learn.cli import common, ranks
 from cola_learn.cli.train import Run, run_task
 from cola_learn.tasks import Recipe, Task
+from cola_learn.tasks.npz import NPZ
 from cola_learn.tasks.recipe import choose
 
 CELL_HELP = f"{', '.join(cells.NAMES)}, or for frames conv. A dense tanh layer goes on top of lru."
 GROUP_HELP = "Hold out each group of the training data in turn, such as each speaker, and give the mean score."
+TAIL_HELP = "Silent steps after each sequence, through which the net must hold its answer."
+MOST_TAIL = 1000
 
 
 def tuned_options(task: Task) -> str:
@@ -47,6 +50,7 @@ def train_command(task: Task) -> Callable[..., None]:
         weight_decay: Annotated[float | None, Option()] = None,
         update: Annotated[str | None, Option(help="normalized, adam, or the paper's plain sgd.")] = None,
         length: Annotated[int | None, Option(help="Steps in a sequence.", hidden=not task.recipe.length)] = None,
+        tail: Annotated[int | None, Option(min=0, max=MOST_TAIL, help=TAIL_HELP, hidden=task is not NPZ)] = None,
         seed: common.Seed = 0,
         validate: common.Validate = False,
         group: Annotated[str | None, Option(help=GROUP_HELP)] = None,
@@ -62,6 +66,8 @@ def train_command(task: Task) -> Callable[..., None]:
         with common.plain_errors(), ranks.joined(device) as place:
             if length is not None and not task.recipe.length:
                 raise ValueError(f"--length is for tasks that make their own sequences, and {task.name} does not")
+            if tail is not None and task is not NPZ:
+                raise ValueError(f"--tail is for the task npz, and has no effect on {task.name}")
             if group and (save or plot):
                 raise ValueError("--group trains one net for each fold; leave out --save and --plot")
             run = Run(

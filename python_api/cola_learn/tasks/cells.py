@@ -42,7 +42,7 @@ def any_cell(problem: Problem, recipe: Recipe, widths: tuple[int, ...] | None = 
             lr = min(0.45, 20 / cast(Sequences, problem.train).lengths.mean()) * min(1, recipe.batch_size / 32) ** 0.5
             recipe = replace(recipe, lr=round(max(0.08, float(lr)), 2))
         if recipe.cell in SPIKING and recipe.lr is None and recipe.update_in_use == "adam":
-            recipe = replace(recipe, lr=round(0.04 * min(1, recipe.batch_size / 32) ** 0.5, 4))
+            recipe = replace(recipe, lr=round(0.04 / recipe.num_layers * min(1, recipe.batch_size / 32) ** 0.5, 4))
         return online_rnn(problem, recipe, **placement)
     if recipe.num_layers != 1:
         raise ValueError(f"num_layers is {recipe.num_layers}, expected 1: a ConvRNN cannot be stacked")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cola_kernels import migrations
+from cola_kernels.spec.checks import check_memory
 from cola_learn.data.npz import AXES, Npz, read_npz
 from cola_learn.estimators import defaults
 from cola_learn.estimators.common import draw_seed
@@ -19,6 +20,7 @@ from cola_learn.tasks.task import Problem, Recipe, Source, Task
 from cola_learn.training import Sequences
 
 SHOWN_LABELS = 6
+LONGEST_CHOSEN_TAIL = 50  # steps; RadLIF's adaptation lasts 30 to 120
 
 
 class Unscaled(Sequences):
@@ -59,7 +61,13 @@ def load_npz(source: Source) -> Problem:
             raise ValueError(f"{source.path} has {channels} inputs to a step, expected {len(notes['scaler']['scale'])}")
         shape = x_train.shape[2:] if recipe.cell == "conv" else (-1,)
         scaler = Scaler.restored(notes["scaler"])
-        windowed = (in_windows(part, notes["window"]) for part in (parts[0], scaler.without_glitches(parts[1])))
+        if recipe.tail is None and not source.notes:
+            recipe = replace(recipe, tail=_choose_tail(recipe, parts[0], scaler))
+        if recipe.tail and not source.notes and "epochs" not in source.named:
+            epochs = defaults.choose_epochs(recipe.cell, parts[0].lengths + recipe.tail, recipe.batch_size)
+            recipe = replace(recipe, epochs=min(recipe.epochs, epochs))
+        tailed = (_with_tail(part, recipe.tail, scaler) for part in (parts[0], scaler.without_glitches(parts[1])))
+        windowed = (in_windows(part, notes["window"]) for part in tailed)
         train, test = (replace(each, steps=each.steps.unflatten(1, shape), prepare=scaler) for each in windowed)
     return Problem(
         train=train,
@@ -115,6 +123,28 @@ def _choose(source: Source, data: Sequences) -> tuple[Recipe, int]:
     return recipe, window
 
 
+def _choose_tail(recipe: Recipe, data: Sequences, scaler: Scaler) -> int:
+    """To hold its class through a silence, a net must sum up the whole sequence, and so it over-fits less.
+
+    That takes a cell with a slow state, traces to teach it, and inputs whose rest is silence.
+    """
+    suits = recipe.cell == "radlif" and recipe.rule == "eprop" and recipe.sequence_loss != "last"
+    if suits and data.metric == "accuracy" and not np.any(scaler.centre):
+        return min(int(np.median(data.lengths)), LONGEST_CHOSEN_TAIL)
+    return 0
+
+
+def _with_tail(data: Sequences, tail: int | None, scaler: Scaler) -> Sequences:
+    """Adds steps to each sequence that the scaler turns into zeros."""
+    if not tail:
+        return data
+    check_memory("the sequences' tails", tail * len(data) * data.steps[0].nbytes, "use a shorter --tail")
+    rest = torch.tensor(scaler.centre).to(data.steps.dtype).expand(tail, data.steps.shape[1])
+    sequences = (data.steps[start : start + length] for start, length in zip(data.starts, data.lengths, strict=True))
+    steps, lengths = torch.cat([part for each in sequences for part in (each, rest)]), data.lengths + tail
+    return replace(data, steps=steps, starts=lengths.cumsum() - lengths, lengths=lengths)
+
+
 def _fit_scaler(data: Sequences, cell: str, frames: bool) -> Scaler:
     """A frame's pixels are scaled together."""
     if frames:
@@ -143,7 +173,8 @@ def _describe(file: Npz, recipe: Recipe, window: int) -> str:
         lines.append(f"not learnt from: {', '.join(file.other_keys)}")
     if recipe.cell == defaults.RESONATORS:
         return "\n".join([*lines, "the model is a fixed net of resonators, fitted in closed form on the CPU"])
-    return "\n".join([*lines, f"the model is a trained {recipe.cell} net that reads {window} steps at a time"])
+    tail = f", and then {recipe.tail} silent steps" if recipe.tail else ""
+    return "\n".join([*lines, f"the model is a trained {recipe.cell} net that reads {window} steps at a time{tail}"])
 
 
 def build(problem: Problem, recipe: Recipe, backend: str, device: str) -> Any:

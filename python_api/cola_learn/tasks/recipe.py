@@ -30,6 +30,7 @@ class Recipe:
     update: str | None = None
     seed: int = 0
     length: int | None = None  # of the sequences, in a task that makes its own
+    tail: int | None = None  # silent steps after each of the user's own sequences; None suits it to the net and data
 
     def plan(self) -> Plan:
         return Plan(self.epochs, self.batch_size, self.seed)
