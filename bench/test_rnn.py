@@ -95,3 +95,34 @@ def test_passes(measure, device, kind, group, case, mode, name, threads):
 
     with on_threads(threads), torch.set_grad_enabled(mode != INFERENCE):
         measure(table(device, kind, mode, group), str(case), name, call, per=T)
+
+
+class Idle(torch.autograd.Function):
+    """Has a layer's arguments and results, and computes nothing. No layer behind Python's autograd can be faster."""
+
+    @staticmethod
+    def forward(ctx, inputs, h_0, *weights):
+        ctx.weights = weights
+        return torch.empty_like(h_0), torch.empty_like(h_0)
+
+    @staticmethod
+    def backward(ctx, *_):
+        return None, None, *map(torch.empty_like, ctx.weights)
+
+
+FLOOR = Table("Microseconds for one step of one row, forward and backward, exact")
+
+
+@pytest.mark.parametrize("name", [OURS, "nn.RNN", "an idle Function"])
+def test_the_floor_under_one_step(measure, name):
+    layer = ck.RNN(8, 64, rule="bptt") if name == OURS else torch.nn.RNN(8, 64)
+    inputs, h_0, weights = torch.randn(1, 1, 8), torch.randn(1, 1, 64), list(layer.parameters())
+
+    def call():
+        output, _ = Idle.apply(inputs, h_0, *weights) if name == "an idle Function" else layer(inputs, h_0)
+        for weight in weights:
+            weight.grad = None
+        output.backward(h_0)
+
+    with on_threads(1):
+        measure(FLOOR, "1, 1, 64, 8", name, call)
