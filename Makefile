@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_TRITON := $(VENV)/triton-3.6
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize check-all check-arm check-install check-oldest bench gpu-check
+.PHONY: demo test lint sanitize sanitize-build check-all check-arm check-install check-oldest bench gpu-check
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/long_delay.py
@@ -20,8 +20,10 @@ lint: $(VENV)/.dev
 
 # The extension's tests, on a build of it in build/sanitize. ISA is baseline, avx2 or avx512; by default, the widest.
 ISA ?= $(shell $(BIN)/python -c "from cola_kernels import cpu; print(cpu.instruction_set())")
-sanitize: $(VENV)/.dev
+sanitize-build: $(VENV)/.dev
 	COLA_SANITIZE=$(ISA) $(BIN)/python setup.py --quiet build --force --build-base build/sanitize --build-lib build/sanitize/lib
+
+sanitize: sanitize-build
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	$(BIN)/python -m pytest --capture=sys --override-ini "pythonpath=build/sanitize/lib ." tests/slp tests/cpu tests/conv/test_engines.py

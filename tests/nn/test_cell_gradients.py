@@ -29,6 +29,7 @@ def leaves(*tensors):
 
 @pytest.mark.parametrize("num_layers", [1, 3])
 @pytest.mark.parametrize("cell", ["rlif", "radlif"])
+@pytest.mark.interpreted_sample("radlif")
 def test_a_spiking_cells_step_is_autograds_gradient(backend, cell, num_layers):
     net = backend.net(20, 24, 3, cell=cell, num_layers=num_layers, **PLAIN)
     x, y = map(backend.tensor, make_data(net, 31, 6).values())

@@ -21,6 +21,7 @@ ALL_MASKS = {"lengths": True, "resets": True, "gaps": True, "weights": True, "lr
     [(1, 1, 1, 1, 1), (9, 1, 1, 8, 1), (1, 5, 3, 17, 2), (8, 3, 7, 100, 10), (6, 19, 28, 129, 33)],
 )
 @pytest.mark.parametrize("loss", ["cross_entropy", "mse"])
+@pytest.mark.interpreted_sample("1-1-1-1-1", "mse-1-5-3-17-2", "cross_entropy-8-3-7-100-10")
 def test_sizes_down_to_one_and_odd_sizes(kernel, loss, T, B, D, H, K):
     net = kernel.net(D, H, K, loss=loss)
     assert_matches_reference(net, make_data(net, T, B))
@@ -73,6 +74,7 @@ def test_options_over_two_calls(kernel, options, masks):
     ],
     ids=["memory", "unlike", "feed-forward"],
 )
+@pytest.mark.interpreted_sample("-memory", "-unlike")
 def test_stacks_of_unlike_cells_and_widths(kernel, cells, widths, options, masks):
     net = kernel.net(7, widths, 3, cell=cells, dtype=torch.float64, **options)
     data = make_data(net, 9, 4, **masks)
@@ -82,6 +84,7 @@ def test_stacks_of_unlike_cells_and_widths(kernel, cells, widths, options, masks
 
 
 @pytest.mark.parametrize("options", [{}, {"tokens": True, "weight_decay": 0.5}], ids=["dense", "tokens"])
+@pytest.mark.interpreted_sample("dense")
 def test_an_old_net_takes_its_snapshots_far_apart(kernel, options):
     net = kernel.net(30, 20, 3, dtype=torch.float64, **options)
     net.learn(**make_data(net, 12, 2))
@@ -158,6 +161,7 @@ def check_case(kernel, case):
     assert_matches_reference(net, make_data(net, *shape, seed=seed, **masks))
 
 
+@pytest.mark.interpreted_sample()
 def test_random_sizes_and_options(kernel):
     examples = 8 if kernel.name == "triton" else 100  # each is interpreted, or compiled anew
     settings(max_examples=examples)(given(cases())(lambda case: check_case(kernel, case)))()

@@ -89,6 +89,7 @@ def test_any_size_is_right(kernel, T, B, D, H):
 
 
 @pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+@pytest.mark.interpreted_sample("tanh")
 def test_bptt_passes_gradcheck(backend, nonlinearity):
     layer = make_rnn(backend, 2, 3, 2, nonlinearity, bidirectional=True, rule="bptt", dtype=torch.float64)
     names, weights = zip(*layer.named_parameters(), strict=True)

@@ -132,6 +132,7 @@ class LastCalls(TorchDispatchMode):
 
 
 @models
+@pytest.mark.interpreted_sample("Dropin", "Many")
 def test_passes_opcheck(kernel, kind):
     with LastCalls() as seen:
         kind(kernel)(draw(kernel)).backward()
