@@ -98,7 +98,7 @@ def test_passes(measure, device, kind, group, case, mode, name, threads):
 
 
 class Idle(torch.autograd.Function):
-    """Has a layer's arguments and results, and computes nothing. No layer behind Python's autograd can be faster."""
+    """Has a layer's arguments and results, and computes nothing: it shows what Python's autograd costs."""
 
     @staticmethod
     def forward(ctx, inputs, h_0, *weights):
@@ -110,11 +110,11 @@ class Idle(torch.autograd.Function):
         return None, None, *map(torch.empty_like, ctx.weights)
 
 
-FLOOR = Table("Microseconds for one step of one row, forward and backward, exact")
+ONE_STEP = Table("Microseconds for one step of one row, forward and backward, exact")
 
 
 @pytest.mark.parametrize("name", [OURS, "nn.RNN", "an idle Function"])
-def test_the_floor_under_one_step(measure, name):
+def test_one_step_beside_an_idle_function(measure, name):
     layer = ck.RNN(8, 64, rule="bptt") if name == OURS else torch.nn.RNN(8, 64)
     inputs, h_0, weights = torch.randn(1, 1, 8), torch.randn(1, 1, 64), list(layer.parameters())
 
@@ -125,4 +125,4 @@ def test_the_floor_under_one_step(measure, name):
         output.backward(h_0)
 
     with on_threads(1):
-        measure(FLOOR, "1, 1, 64, 8", name, call)
+        measure(ONE_STEP, "1, 1, 64, 8", name, call)
