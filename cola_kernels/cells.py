@@ -20,7 +20,7 @@ SURROGATES = ("triangle", "boxcar", "fast_sigmoid", "arctan")
 RESETS = ("subtract", "zero")
 # COLA's settings for values that are read from sparse outputs. A faster readout follows a slow target by its updates
 # alone, which leaves the layer below nothing to learn from. More decay then silences the units for good.
-SPARSE_VALUES = {"readout_lr_ratio": 0.1, "weight_decay": 2e-5}
+SPARSE_VALUES = {"readout_lr_ratio": 0.05, "weight_decay": 2e-5}
 
 
 class Constant(NamedTuple):
@@ -236,7 +236,7 @@ class LIF(Cell):
     def cola_defaults(self, scores: bool) -> dict[str, float]:
         """The readout's trace gathers evidence for a class, but a long one would lag behind values that change."""
         if not scores:
-            return {"lr": 0.07, "readout_decay": 0.6, **SPARSE_VALUES}
+            return {"lr": 0.14, "readout_decay": 0.6, **SPARSE_VALUES}
         # Without adaptation the units answer a new class late, and a faster readout gives its label to the old one.
         return {"lr": 0.04, "readout_decay": 0.9, "readout_lr_ratio": 1.0 if self.adaptive else 0.3}
 
