@@ -5,7 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST_TRITON := $(VENV)/triton-3.6
 CSRC := setup.py $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize sanitize-build check-all check-arm check-install check-oldest bench gpu-check
+.PHONY: demo test lint sanitize sanitize-build bench gpu-check
+.PHONY: check-all check-matrix check-arm check-install check-oldest check-oldest-triton
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/long_delay.py
@@ -31,8 +32,12 @@ sanitize: sanitize-build
 check-arm:
 	PYTHON=$(PYTHON) tests/install/aarch64.sh
 
-check-all: lint sanitize check-arm check-oldest $(OLDEST_TRITON)
+check-all: check-matrix check-arm check-oldest-triton lint sanitize check-oldest
+
+check-matrix: $(VENV)/.dev
 	$(BIN)/python -m pytest -m ""
+
+check-oldest-triton: $(VENV)/.dev $(OLDEST_TRITON)
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m pytest -m triton
 
 # Uses what $(PYTHON) already has, since a GPU machine may be offline.
