@@ -85,7 +85,9 @@ class TritonScans(NamedTuple):
             if self.path == "resident" and self.path in eligible(scan.cell, U, C.precision):
                 C = C._replace(units=padded(U))
                 arguments = data, w_hh, w_hh.stride(), T, B, C, CELL
-                return launch(recurrence.resident_scan, count(B, C.rows), *arguments, warps=C.units // 16)
+                # With fewer warps, the largest weights would not fit in their registers.
+                warps = 8 if scan.cell.gates * C.units**2 == RESIDENT_WEIGHTS else C.units // 16
+                return launch(recurrence.resident_scan, count(B, C.rows), *arguments, warps=warps)
 
             C = C._replace(rows=padded(B, 32))
             R = count(B, C.rows) * C.rows
