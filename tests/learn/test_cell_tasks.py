@@ -92,8 +92,10 @@ def test_the_defaults_classify_spoken_digits(command, cell, least):
 
 @pytest.mark.full
 def test_eprop_knows_spoken_digits_from_new_speakers(command):
+    """Seeds differ by about 2 points."""
     options = "--data", data_folder("fsdd") / "fsdd_spikes.npz", "--cell", "radlif", "--rule", "eprop"
-    assert command.result("train", "npz", *options, "--group", "speaker")["score"] > 0.85
+    runs = [command.result("train", "npz", *options, "--group", "speaker", "--seed", seed) for seed in range(3)]
+    assert np.mean([run["score"] for run in runs]) > 0.85
 
 
 def test_spikes_get_a_silent_tail_under_eprop_and_a_saved_model_keeps_it(command, tmp_path):
