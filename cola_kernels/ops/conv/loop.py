@@ -15,23 +15,23 @@ from cola_kernels.spec.online import BAD_INPUT, DIVERGED, OK, Batch, Results
 
 
 class Loop(ABC):
-    """A subclass runs the cell. It fills the results, with the loss and the inputs' gradient as weighted sums."""
+    """A subclass runs the cell. It fills the results but for the loss, with the inputs' gradient as a weighted sum."""
 
     def __init__(self, model: ConvModel, batch: Batch, images: Tensor, results: Results) -> None:
         self.model, self.batch, self.images, self.results = model, batch, images.detach(), results
         self.still, self.capturing = images.dim() == 4, on_device.is_capturing(images)
-        self.T, self.B = batch.inputs.shape[:2]
+        T, self.B = batch.inputs.shape[:2]
         self.lengths = None if batch.lengths is None else batch.lengths.long()
         self.host_lengths = None if self.lengths is None or self.capturing else self.lengths.tolist()
         self.longest_first = None if self.lengths is None else self.lengths.argsort(descending=True, stable=True)
-        self.steps = self.T if self.host_lengths is None else max(self.host_lengths)  # that any row takes
+        self.steps = T if self.host_lengths is None else max(self.host_lengths)  # that any row takes
 
     @abstractmethod
     def infer(self, encoder: nn.Module) -> None: ...
 
     @abstractmethod
-    def learn(self, trainer: Trainer) -> Tensor:
-        """Returns the sum of the step weights."""
+    def learn(self, trainer: Trainer) -> tuple[Tensor, Tensor]:
+        """Returns the weighted sum of the losses, and the sum of the step weights."""
 
     def run(self, encoder: nn.Module) -> int | Tensor:
         """The fault's code may still be on the device."""
@@ -55,10 +55,11 @@ class Loop(ABC):
         sums = [tensors[name] for name in ("stats", "norms", "encoder_norms")]
         before = {tensor: tensor.clone() for tensor in (*tensors.values(), *weights, *encoder.buffers())}
         try:
-            weight = self.learn(trainer)
-            for total in (results.loss, results.input_grad):
-                if total is not None:
-                    total.div_(weight.where(weight > 0, 1))
+            loss, weight = self.learn(trainer)
+            divisor = weight.where(weight > 0, 1)
+            results.loss.copy_(loss / divisor)  # type: ignore[union-attr]
+            if results.input_grad is not None:
+                results.input_grad.div_(divisor)
             sound = [(tensor.abs() <= LIMIT).all() for tensor in weights]
             sound += [tensor.isfinite().all() for tensor in (*sums, results.loss) if tensor is not None]
             fault = torch.where(bad, BAD_INPUT, torch.where(torch.stack(sound).all(), OK, DIVERGED))

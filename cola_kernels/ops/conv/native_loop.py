@@ -35,7 +35,7 @@ class NativeLoop(Loop):
             if cpu.run(self.cell, batch, self._features(encoder(self.shown_images(t))), results):
                 raise ValueError(f"the encoder gave NaN or a value beyond ±{LIMIT:g} at step {t}; check its weights")
 
-    def learn(self, trainer: Trainer) -> Tensor:
+    def learn(self, trainer: Trainer) -> tuple[Tensor, Tensor]:
         average, like = Average(self.model, trainer.encoder), self.results.state
         loss, weight = like.new_zeros(()), like.new_zeros(())
         for t, batch, results in self._showings():
@@ -55,8 +55,7 @@ class NativeLoop(Loop):
             if share:
                 average.snapshot(share)
         average.stop_learning()
-        self.results.loss.copy_(loss)  # type: ignore[union-attr]
-        return weight
+        return loss, weight
 
     def _features(self, encoded: Tensor) -> Tensor:
         features = self.padded(encoded.detach().to(self.results.state.dtype))

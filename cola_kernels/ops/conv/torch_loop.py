@@ -37,7 +37,7 @@ class TorchLoop(Loop):
         self.state = unscored if self.lengths is None else unscored.where(self.live(0), self.state)
         self._store_state()
 
-    def learn(self, trainer: Trainer) -> Tensor:
+    def learn(self, trainer: Trainer) -> tuple[Tensor, Tensor]:
         model, batch, like = self.model, self.batch, self.cell.norms
         trained = [name for name in WEIGHTS if name != "readout" or model.settings.readout_lr_ratio]
         average, showing = Average(model, trainer.encoder, trained), None
@@ -63,8 +63,7 @@ class TorchLoop(Loop):
             self._end_showing(0, showing, trainer, average)
         average.stop_learning()
         self._store_state()
-        self.results.loss.copy_(loss)  # type: ignore[union-attr]
-        return weight
+        return loss, weight
 
     def _steps(self) -> Iterator[int]:
         """Starts new sequences before each step."""
