@@ -120,3 +120,10 @@ def test_a_tail_is_zeros_after_scaling_and_leaves_the_sequences_whole(tmp_path):
         before, after = (part[index : index + 1].padded() for part in (plain, tailed))
         np.testing.assert_array_equal(after[:length], before)
         assert after[length:].abs().max() < 1e-5
+
+
+def test_a_tail_counts_in_windows_when_the_epochs_are_chosen(tmp_path):
+    data, x, y = tmp_path / "long.npz", np.random.default_rng(0).standard_normal((1600, 160)), np.arange(1600) % 2
+    np.savez(data, x_train=x, y_train=y, x_test=x[:4], y_test=y[:4])
+    plain, tailed = (NPZ.load(Source(data, Recipe(batch_size=32, tail=tail), {})).recipe for tail in (0, 40))
+    assert (plain.epochs, tailed.epochs) == (125, 100)  # 100,000 steps, of 16 and of 20 windows

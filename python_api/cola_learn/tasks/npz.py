@@ -49,23 +49,17 @@ def load_npz(source: Source) -> Problem:
     if not source.notes:
         if not (frames or file.states_axes):
             check_axes("x_train", parts[0], f"save {AXES}=True in the file, or False if it is right as it is")
-        recipe, notes["window"] = _choose(source, parts[0])
+        recipe, chosen = _choose(source, parts[0], frames)
+        notes |= chosen
     train: Sequences
     test: Sequences
     if recipe.cell == defaults.RESONATORS:
         train, test = (Unscaled(**vars(part)) for part in parts)
     else:
-        if not source.notes:
-            notes["scaler"] = _fit_scaler(parts[0], recipe.cell, frames).settings()
         if len(notes["scaler"]["scale"]) not in (1, channels):
             raise ValueError(f"{source.path} has {channels} inputs to a step, expected {len(notes['scaler']['scale'])}")
         shape = x_train.shape[2:] if recipe.cell == "conv" else (-1,)
         scaler = Scaler.restored(notes["scaler"])
-        if recipe.tail is None and not source.notes:
-            recipe = replace(recipe, tail=_choose_tail(recipe, parts[0], scaler))
-        if recipe.tail and not source.notes and "epochs" not in source.named:
-            epochs = defaults.choose_epochs(recipe.cell, parts[0].lengths + recipe.tail, recipe.batch_size)
-            recipe = replace(recipe, epochs=min(recipe.epochs, epochs))
         tailed = (_with_tail(part, recipe.tail, scaler) for part in (parts[0], scaler.without_glitches(parts[1])))
         windowed = (in_windows(part, notes["window"]) for part in tailed)
         train, test = (replace(each, steps=each.steps.unflatten(1, shape), prepare=scaler) for each in windowed)
@@ -104,15 +98,20 @@ def _targets(file: Npz, notes: dict[str, Any]) -> tuple[dict[str, Any], list[np.
     return {"output_size": y_train.shape[1], "loss": "mse"}, targets
 
 
-def _choose(source: Source, data: Sequences) -> tuple[Recipe, int]:
-    """The recipe with what the user left open filled in, and the time steps that the net reads at once."""
+def _choose(source: Source, data: Sequences, frames: bool) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe with what the user left open filled in, and notes: the scaler, and the time steps read at once."""
     recipe, channels = source.recipe, data.steps.shape[1]
     cell = defaults.choose_cell(recipe.cell, source.named - {"cell", "seed"}, data.lengths, channels)
     recipe = replace(recipe, cell=cell)
-    if cell in (defaults.RESONATORS, "conv"):
-        return recipe, 1
+    if cell == defaults.RESONATORS:
+        return recipe, {"window": 1}
+    scaler = _fit_scaler(data, cell, frames)
+    tail = _choose_tail(recipe, data, scaler) if recipe.tail is None else recipe.tail
+    recipe = replace(recipe, tail=tail)
+    if cell == "conv":
+        return recipe, {"window": 1, "scaler": scaler.settings()}
     window = defaults.choose_window(cell, data.lengths, channels)
-    lengths = -(-data.lengths // window)
+    lengths = -(-(data.lengths + tail) // window)
     if "epochs" not in source.named:
         recipe = replace(recipe, epochs=defaults.choose_epochs(cell, lengths, recipe.batch_size))
     if recipe.window is None:
@@ -120,7 +119,7 @@ def _choose(source: Source, data: Sequences) -> tuple[Recipe, int]:
     tuned_for = Recipe(cell=cell).update_in_use
     if recipe.lr is None and recipe.update_in_use == tuned_for and not defaults.reads_spikes(cell):
         recipe = replace(recipe, lr=defaults.first_rate(cell, recipe.batch_size))
-    return recipe, window
+    return recipe, {"window": window, "scaler": scaler.settings()}
 
 
 def _choose_tail(recipe: Recipe, data: Sequences, scaler: Scaler) -> int:
@@ -141,8 +140,7 @@ def _with_tail(data: Sequences, tail: int | None, scaler: Scaler) -> Sequences:
     check_memory("the sequences' tails", tail * len(data) * data.steps[0].nbytes, "use a shorter --tail")
     rest = torch.tensor(scaler.centre).to(data.steps.dtype).expand(tail, data.steps.shape[1])
     sequences = (data.steps[start : start + length] for start, length in zip(data.starts, data.lengths, strict=True))
-    steps, lengths = torch.cat([part for each in sequences for part in (each, rest)]), data.lengths + tail
-    return replace(data, steps=steps, starts=lengths.cumsum() - lengths, lengths=lengths)
+    return Sequences.of([torch.cat([each, rest]) for each in sequences], data.targets)
 
 
 def _fit_scaler(data: Sequences, cell: str, frames: bool) -> Scaler:
